@@ -38,7 +38,9 @@ class Nomad:
 
     def command(self, *words: Word) -> list[Word]:
         address = f"NOMAD_ADDR=http://{self.lab.address('master')}:4646"
-        return self.lab.on("source", "env", "NO_PROXY=*", address, NOMAD, *words)
+        return self.lab.on(
+            "source", "env", "NO_PROXY=*", "NOMAD_CLI_SHOW_HINTS=0", address, NOMAD, *words
+        )
 
     def submit(self, name: str, count: int, script: str, artifact_url: str = "") -> None:
         """Its instances are spread over the hosts, as Covey's are."""

@@ -17,6 +17,7 @@ from lab import Lab, Word, open_lab, read_line, run, wait_for
 from nomad import NOMAD, Nomad
 from peers import bare_copy, timed
 from processor import processes_of
+from simulations import simulate
 
 HTTP_PEER = Path(__file__).parent / "http_peer.py"
 TASKS = 96
@@ -167,15 +168,17 @@ def serving(runs: int) -> list[Figure]:
 
 def placements(_: int) -> list[Figure]:
     """Simulated: 100,000 instances on 10,000 hosts, by the real scheduler and master's core"""
-    it = json.loads(run(BINARIES / "covey-sim", "services"))
-    rate, (empty_bytes, full_bytes) = it["instances"] / it["placing_seconds"], it["idle_bytes"]
-    empty_seconds, full_seconds = it["idle_seconds"]
+    few, it = (simulate("services", count=count) for count in (10, 1000))
+    placing, until_healthy = it["placing_seconds"], it["until_healthy_seconds"]
+    work_limit = round(2 * few["idle_seconds"] + 0.01, 3)
     return [
-        Figure("placements a second of the core's time", rate, at_least=20_000),
-        Figure("with their reports, until healthy", it["instances"] / it["until_healthy_seconds"]),
-        Figure("simulated idle traffic / that with none", full_bytes / empty_bytes, at_most=1.05),
-        Figure("the core's idle work with none, s", empty_seconds),
-        Figure("with them", full_seconds, at_most=round(2 * empty_seconds + 0.01, 3)),
+        Figure("placements a second of the core's time", it["instances"] / placing, at_least=20000),
+        Figure("with their reports, until healthy", it["instances"] / until_healthy),
+        Figure(
+            "idle traffic / that with 1,000", it["idle_bytes"] / few["idle_bytes"], at_most=1.05
+        ),
+        Figure("the core's work in an idle minute, s", it["idle_seconds"], at_most=work_limit),
+        Figure("that with 1,000", few["idle_seconds"]),
         Figure("restarts under a new leader", it["restarts_under_new_leader"], at_most=0),
     ]
 

@@ -234,7 +234,7 @@ fn services(
         "placing_seconds": costs.placing.as_secs_f64(),
         "until_healthy_seconds": costs.until_healthy.as_secs_f64(),
         "idle_bytes": costs.idle_bytes,
-        "idle_seconds": costs.idle_work.map(|it| it.as_secs_f64()),
+        "idle_seconds": costs.idle_work.as_secs_f64(),
         "restarts_under_new_leader": costs.restarts_under_new_leader,
     }))
 }

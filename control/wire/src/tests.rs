@@ -224,3 +224,16 @@ fn wire_bytes_are_pinned() {
     ];
     insta::assert_snapshot!(lines.join("\n"));
 }
+
+#[test]
+fn an_endpoint_survives_the_tagged_enums_around_it() {
+    let endpoint = Some(("fd00::1".into(), [("http".into(), 80)].into()));
+    let change = NameChange { workload: "web".into(), index: 0, instance: JobId(1), endpoint };
+    let changes = NameChanges {
+        generation: Generation::default(),
+        starts_afresh: true,
+        has_more: false,
+        changes: vec![change],
+    };
+    pinned(Down::from(ToWorkloads::Names(changes)));
+}

@@ -65,9 +65,9 @@ pub struct ServiceCosts {
     /// Until every instance is placed and that is durable, and until every workload is healthy.
     pub placing: Duration,
     pub until_healthy: Duration,
-    /// In an idle minute before the deploys, and in one after them.
-    pub idle_bytes: [u64; 2],
-    pub idle_work: [Duration; 2],
+    /// In an idle minute afterwards.
+    pub idle_bytes: u64,
+    pub idle_work: Duration,
     pub restarts_under_new_leader: u64,
 }
 

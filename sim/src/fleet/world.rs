@@ -107,7 +107,7 @@ impl<'a> World<'a> {
             .map(u64::from)
             .sum();
         self.start_agents()?;
-        let before = self.measure_idle_minute()?;
+
         let (origin, work) = (self.cx.schedule.now, self.cx.leader_work);
         self.cx.schedule.at(origin, Event::Deploy(origin));
         while (self.masters.committed().all(INSTANCES).count() as u64) < instances
@@ -118,7 +118,8 @@ impl<'a> World<'a> {
         let placing = self.cx.leader_work - work;
         self.pass_while(Self::unfinished_work)?;
         let until_healthy = self.cx.leader_work - work;
-        let (after, starts) = (self.measure_idle_minute()?, self.cx.services.tasks.starts);
+        let ((idle_bytes, idle_work), starts) =
+            (self.measure_idle_minute()?, self.cx.services.tasks.starts);
         let fault = LeaderFault::Deposed { lingers: Duration::ZERO, skew_ms: 0 };
         self.cx.schedule.after(
             Duration::ZERO,
@@ -131,16 +132,19 @@ impl<'a> World<'a> {
             instances,
             placing,
             until_healthy,
-            idle_bytes: [before.0, after.0],
-            idle_work: [before.1, after.1],
+            idle_bytes,
+            idle_work,
             restarts_under_new_leader,
         })
     }
 
     /// Returns the bytes on the leader's links, and the real time that its core takes.
     fn measure_idle_minute(&mut self) -> Result<(u64, Duration), Violation> {
+        let last_host = self.cx.scenario.host_numbers().end - 1;
+        // A relay passes on no facts until some minutes after its hosts have connected.
+        (0..16).try_for_each(|_| self.idle(last_host, FACTS_EVERY))?;
         let (bytes, work) = (self.cx.network.leader_bytes, self.cx.leader_work);
-        (0..4).try_for_each(|_| self.idle(self.cx.scenario.host_numbers().end - 1, FACTS_EVERY))?;
+        (0..4).try_for_each(|_| self.idle(last_host, FACTS_EVERY))?;
         Ok((self.cx.network.leader_bytes - bytes, self.cx.leader_work - work))
     }
 

@@ -31,7 +31,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use covey_api_types::{Deployed, WorkloadState};
-use covey_types::{HostId, JobId};
+use covey_types::{HostId, JobId, MonoTime};
 use covey_wire::{Goal, Report};
 use covey_workload::{Cause, InstanceStatus, Kind, differences, without_output};
 
@@ -59,6 +59,8 @@ use crate::store::{
 const STORE_STATUS_WITHIN: Urgency = Urgency { within_ms: 50 };
 /// Workloads that wait for room look again this long after some has come free, and a millisecond later for each thousand hosts.
 const RETRY_MS: u64 = 20;
+/// A reconciliation visits each index that is not settled. With a rest of 1 ms for this many, that takes a small share of the time.
+const INDICES_PER_MS_OF_REST: usize = 200;
 
 pub(crate) struct Workloads {
     all: BTreeMap<WorkloadId, Workload>,
@@ -76,6 +78,8 @@ struct Fleet {
     instances: Instances,
     pools: Pools,
     silence: Silence,
+    /// The end of the last rest that a large workload has been given.
+    rests_until: MonoTime,
 }
 
 /// What decisions about workloads depend on.
@@ -87,6 +91,17 @@ pub(crate) struct WorkloadView<'a> {
 }
 
 impl Fleet {
+    /// Returns until when a workload rests after a visit of this many indices. Large ones take turns, and small ones never wait.
+    fn book_rest(&mut self, now: MonoTime, indices: usize) -> MonoTime {
+        match indices / INDICES_PER_MS_OF_REST {
+            0 => now,
+            ms => {
+                self.rests_until = self.rests_until.max(now).plus_ms(ms as u64);
+                self.rests_until
+            }
+        }
+    }
+
     fn unsettle_all(&mut self, view: WorkloadView, workload: &mut Workload) {
         workload.unsettled.extend(self.instances.of(workload.record.id).map(|it| it.record.index));
         match workload.spec().kind {
@@ -581,8 +596,9 @@ impl Workloads {
 
     fn retry_soon(&self, cx: &mut Context, view: WorkloadView) {
         if !self.blocked.is_empty() {
-            let rest_ms: u64 =
-                self.blocked.iter().filter_map(|id| self.all.get(id)).map(Workload::rest_ms).sum();
+            let rests =
+                self.blocked.iter().filter_map(|id| self.all.get(id)).map(|it| it.rest_ms(cx));
+            let rest_ms = rests.max().unwrap_or(0);
             let scans_ms = (self.blocked.len() * view.hosts.registry.len() / 1000) as u64;
             cx.wake_within(Timer::RetryPlacements, RETRY_MS + rest_ms + scans_ms);
         }

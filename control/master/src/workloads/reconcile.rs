@@ -13,7 +13,7 @@ use super::pools::{self, Pool};
 use super::silence::{Judgement, LOOK_AGAIN_MS};
 use super::slot::{self, Objection, Occupant};
 use super::update::{self, Step, Tally};
-use super::workload::{Standing, Version, Workload};
+use super::workload::{GATHER_MS, Standing, Version, Workload};
 use super::{Fleet, WorkloadView};
 use crate::context::{Context, RECONNECT_MS, Timer};
 use crate::defect::Defect;
@@ -91,6 +91,7 @@ impl<'a> Reconciler<'a> {
         let current = self.target(self.workload.current().clone());
         let stable = self.workload.stable().cloned().map(|version| self.target(version));
         let mut unsettled = std::mem::take(&mut self.workload.unsettled);
+        self.workload.rests_until = self.fleet.book_rest(self.cx.now.steady, unsettled.len());
         unsettled.retain(|&index| !self.reconcile_index(index, &current, stable.as_ref()));
         self.workload.unsettled = unsettled;
         self.take_down(&current);
@@ -117,7 +118,7 @@ impl<'a> Reconciler<'a> {
         if self.wake_at != MonoTime::NEVER {
             self.cx.wake_within(
                 Timer::Workload(self.workload.record.id),
-                self.wake_at.ms_since(self.cx.now.steady),
+                self.wake_at.max(self.workload.rests_until).ms_since(self.cx.now.steady),
             );
         }
     }
@@ -300,11 +301,8 @@ impl<'a> Reconciler<'a> {
     fn observe(&mut self, key: Key, has_turn: bool, target: &Target) -> Option<Occupant> {
         let (hosts, spec) = (self.view.hosts, &target.version.record.spec);
         let instance = self.fleet.instances.get(key)?;
-        let (
-            InstanceRecord { host, goal, revision, moves, is_condemned, .. },
-            lease_ms,
-            healthy_since,
-        ) = (instance.record.clone(), instance.shape.spec.lease_ms, instance.healthy_since);
+        let InstanceRecord { host, goal, revision, moves, is_condemned, .. } = instance.record;
+        let (lease_ms, healthy_since) = (instance.shape.spec.lease_ms, instance.healthy_since);
         let (mut is_lost, mut has_lapsed) = (!hosts.registry.is_enrolled(host), false);
         let silent_since = self.fleet.silence.since(self.cx, hosts, host);
         if let Some(since) = silent_since {
@@ -328,8 +326,8 @@ impl<'a> Reconciler<'a> {
         }
         let is_misplaced = is_lost || !pools::may_have(&target.pool, host) || self.is_drained(host);
         let instance = self.fleet.instances.get(key)?;
-        let (is_listed, InstanceStatus { is_prepared, keeps_failing, .. }) =
-            (instance.listed_at.is_some(), instance.record.status.clone());
+        let InstanceStatus { is_prepared, keeps_failing, .. } = instance.record.status;
+        let is_listed = instance.listed_at.is_some();
         if is_denied(instance) {
             self.workload.refusals.insert((revision, host));
         }
@@ -382,7 +380,7 @@ impl<'a> Reconciler<'a> {
             self.standing.trouble.get_or_insert_with(|| format!("{name} has fallen silent with much of its zone, so its instances are not replaced unless it is drained"));
         }
         if judgement != Judgement::Lost {
-            self.has_come(self.cx.now.steady.plus_ms(LOOK_AGAIN_MS.max(self.workload.rest_ms())));
+            self.has_come(self.cx.now.steady.plus_ms(LOOK_AGAIN_MS));
         }
         judgement == Judgement::Lost
     }
@@ -561,7 +559,7 @@ impl<'a> Reconciler<'a> {
             status: InstanceStatus::default(),
         };
         self.fleet.instances.add(self.cx, self.view.hosts, record, shape.clone());
-        self.has_come(self.cx.now.steady.plus_ms(self.workload.rest_ms()));
+        self.has_come(self.cx.now.steady.plus_ms(GATHER_MS));
     }
 
     fn note_pending(&mut self, vacancy: &Vacancy) {

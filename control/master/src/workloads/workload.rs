@@ -20,9 +20,7 @@ use crate::text::{THE_MASTER, rfc3339};
 /// Older versions are forgotten, unless an instance still has one.
 const VERSIONS_KEPT: usize = 50;
 /// Reports that come within this time share a reconciliation.
-const GATHER_MS: u64 = 2;
-/// A reconciliation visits each index that is not settled. With a rest of 1 ms for this many, that takes a small share of the time.
-const INDICES_PER_MS_OF_REST: usize = 200;
+pub(super) const GATHER_MS: u64 = 2;
 
 #[derive(Clone)]
 pub(crate) struct Version {
@@ -40,6 +38,8 @@ pub(crate) struct Workload {
     /// The hosts whose policies have refused a revision, until their agents connect again.
     pub(super) refusals: BTreeSet<(RevisionId, HostId)>,
     pub(super) progress: Option<Progress>,
+    /// Only a user's request, or room that has come free, has it reconciled sooner.
+    pub(super) rests_until: MonoTime,
     pub(super) standing: Standing,
     /// Since when it has been short of instances, as of the last evaluation of alerts.
     pub(super) short_since: Option<MonoTime>,
@@ -115,6 +115,7 @@ impl Workload {
             serving: BTreeSet::new(),
             refusals: BTreeSet::new(),
             progress: None,
+            rests_until: MonoTime::ZERO,
             standing: Standing::default(),
             short_since: None,
         }
@@ -358,11 +359,11 @@ impl Workload {
     }
 
     pub(super) fn wake_soon(&self, cx: &mut Context) {
-        cx.wake_within(Timer::Workload(self.record.id), self.rest_ms());
+        cx.wake_within(Timer::Workload(self.record.id), self.rest_ms(cx));
     }
 
-    pub(super) fn rest_ms(&self) -> u64 {
-        GATHER_MS.max((self.unsettled.len() / INDICES_PER_MS_OF_REST) as u64)
+    pub(super) fn rest_ms(&self, cx: &Context) -> u64 {
+        GATHER_MS.max(self.rests_until.ms_since(cx.now.steady))
     }
 
     pub(super) fn save(&self, cx: &mut Context) {

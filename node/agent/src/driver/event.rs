@@ -40,6 +40,7 @@ impl EventSender {
         _ = self.0.send(event);
     }
 
+    #[cfg(target_os = "linux")]
     pub(crate) fn workloads(&self, event: covey_agent_core::WorkloadEvent) {
         self.input(Input::Workloads(event.into()));
     }
