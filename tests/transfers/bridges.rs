@@ -28,8 +28,13 @@ const HOSTS: &str = "a[1-2],b[1-2],d[1-3]";
 struct Sites(Network);
 
 impl Sites {
-    /// Each border has a network of its own. No relay has any disk for pieces.
+    /// No relay has any disk for pieces.
     fn start(zones: &str) -> Option<Self> {
+        Self::with_relay_cache(zones, "0")
+    }
+
+    /// Each border has a network of its own.
+    fn with_relay_cache(zones: &str, size: &str) -> Option<Self> {
         let machines: [(_, &[u8], _); 12] = [
             ("master", &[1], ""),
             ("ra", &[1, 2, 3], "master"),
@@ -48,7 +53,7 @@ impl Sites {
         sites.apply(zones);
         for (name, nets, upstream) in &machines[1..] {
             let join = sites.0.address(upstream, nets[0]);
-            sites.0.start_agent(name, &["--join", &join, "--relay-cache", "0"]);
+            sites.0.start_agent(name, &["--join", &join, "--relay-cache", size]);
         }
         sites.0.wait_until_online();
         Some(sites)
@@ -96,7 +101,8 @@ fn assert_within(range: std::ops::Range<f64>, costs: &[f64]) {
 
 #[test]
 fn a_stream_crosses_each_border_once() {
-    let Some(sites) = Sites::start(ZONES) else { return };
+    // A bridge's memory holds less than the source's window, so a host that stalls needs its disk.
+    let Some(sites) = Sites::with_relay_cache(ZONES, "1GB") else { return };
     // More than the source's window.
     let bytes = random_bytes(64 * MIB);
     sites.write("dump", &bytes);
