@@ -76,4 +76,26 @@ while systemctl is-active covey-tasks; do sleep 0.2; done
 covey exec -w vm --memory 32MiB 'head -c 200000000 /dev/zero | tail >/dev/null; true' 2>&1 |
     grep 'out of memory'
 
+# A workload's task has its share and its limit, and outlives the agent's unit.
+cat >/run/service.toml <<'END'
+name = "service"
+hosts = "vm"
+update = { healthy_for = "0s", within = "1m" }
+task.main = { command = 'echo $$ >/run/service; exec sleep 1000', cpus = 0.5, memory = "64MiB" }
+END
+# What the host offers must not depend on how busy it is.
+mkdir -p /etc/systemd/system/covey-agent.service.d
+printf '[Service]\nEnvironment=COVEY_RESOURCE=cpus=1,memory=1GB\n' >/etc/systemd/system/covey-agent.service.d/room.conf
+systemctl daemon-reload
+systemctl restart covey-agent
+covey deploy /run/service.toml
+cgroup_of service cpu
+pid=$(cat /run/service)
+systemctl restart covey-agent
+until covey ping -w vm; do sleep 0.5; done
+kill -0 "$pid"
+check "$(cgroup_of service memory)" memory.max memory.limit_in_bytes $((64 << 20))
+check "$(cgroup_of service cpu)" cpu.weight none 50 || check "$(cgroup_of service cpu)" none cpu.shares 512
+covey workload stop service
+
 echo 'all checks passed'
