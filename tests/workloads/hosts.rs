@@ -5,13 +5,18 @@ use super::*;
 #[test]
 fn a_lost_hosts_instance_is_replaced_and_stops_when_the_host_returns() {
     let mut fleet = Fleet::start(2);
-    fleet.deploy("w", "lost_after = '1s'", SLEEP).exits(0);
+    let task = format!("{SLEEP}\nhealth.command = '[ ! -e $FLEET/hold$COVEY_HOST ]'");
+    fleet.deploy("w", "lost_after = '1s'", &task).exits(0);
     let (host, old) = (fleet.host_of("w"), fleet.pids(1).remove(0));
+    fs::write(fleet.path(&format!("holdh{}", 3 - host)), "").unwrap();
     fleet.kill_agent(host);
     let new = fleet.pids(2).remove(1);
     wait_for("the old instance to be given up", || {
         fleet.shown("w", "reason").contains("host_lost").then_some(())
     });
+    // A host that returns before the replacement has proved itself keeps its instance.
+    fs::remove_file(fleet.path(&format!("holdh{}", 3 - host))).unwrap();
+    fleet.wait_to_show("w", "host healthy", &format!("h{} true", 3 - host));
     assert!(is_alive(&old));
     fleet.start_agent(host);
     wait_until_dead(&old);
