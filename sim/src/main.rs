@@ -1,6 +1,5 @@
 //! Runs one simulation, and prints its figures as JSON.
 
-use covey_sim::packing::{Policy, Trace};
 use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,6 +7,7 @@ use std::time::Duration;
 use clap::Parser;
 use covey_chunking::Layout;
 use covey_sim::fleet::{self, Costs};
+use covey_sim::packing::{Policy, Trace};
 use covey_sim::push::{self, Border, Fault};
 use serde_json::{Value, json};
 

@@ -206,9 +206,9 @@ impl Policy {
         }
     }
 
-    /// Checks a program against the host's `deny` patterns. `script` is the start of its script, if it has one.
-    pub fn check_program(&self, program: &Program, script: &[u8]) -> Result<(), PolicyDenial> {
-        self.check_text(&CommandText::of(program, script))
+    /// Checks a program against the host's `deny` patterns.
+    pub fn check_program(&self, program: &Program) -> Result<(), PolicyDenial> {
+        self.check_text(&CommandText::of(program, &[]))
     }
 
     fn check_text(&self, text: &CommandText) -> Result<(), PolicyDenial> {

@@ -1,6 +1,5 @@
 //! The core's interface, which hands each input to the subsystem that it concerns.
 
-use crate::workloads::Workloads;
 use std::time::Duration;
 
 use covey_types::cbor::encode;
@@ -13,6 +12,7 @@ use crate::defect::{Defect, Planted};
 use crate::jobs::{Jobs, endpoint};
 use crate::journal::{Journal, Stage};
 use crate::timers::Timer;
+use crate::workloads::Workloads;
 use crate::{
     Config, Effect, HostFacts, Input, JournalWritten, Keys, LiveCounts, LogEvent, NewerFormat,
     PushEffect, Role, StoredJournal,

@@ -1,10 +1,11 @@
 //! What a driver tells the core once, when the agent starts.
 
+use std::collections::BTreeMap;
+
 use covey_access::Policy;
 use covey_spec::Capabilities;
 use covey_types::HostId;
 use covey_wire::{Grant, HostSecret, JournalPage};
-use std::collections::BTreeMap;
 
 #[derive(Clone, Debug)]
 pub struct Config {

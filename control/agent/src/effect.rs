@@ -1,11 +1,11 @@
 //! Everything that the core asks of a driver.
 
-use crate::workloads::WorkloadEffect;
 use covey_report::Status;
 use covey_spec::SecretString;
 use covey_types::JobId;
 use covey_wire::{ReadRequest, SendingKey, ToEndpoint, ToStore, Up};
 
+use crate::workloads::WorkloadEffect;
 use crate::{
     CommandEffect, EndpointEffect, JournalWrite, PullEffect, PushEffect, Role, UpgradeEffect,
 };

@@ -1,9 +1,9 @@
 //! Everything that a driver tells the core.
 
-use crate::workloads::WorkloadEvent;
 use covey_types::JobId;
 use covey_wire::{Down, FromEndpoint, FromStore, HostSecret, RelayLoad};
 
+use crate::workloads::WorkloadEvent;
 use crate::{
     CommandEvent, HostFacts, JournalWritten, LinkInfo, PullEvent, PushEvent, Role, UpgradeEvent,
 };

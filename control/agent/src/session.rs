@@ -214,7 +214,7 @@ impl Session {
             .then_some(SendingKey { secret: self.secret, encrypts: self.encrypts })
     }
 
-    /// That of the last hello.
+    /// The incarnation that the agent's last hello gave.
     pub(crate) fn incarnation(&self) -> Incarnation {
         self.incarnation
     }

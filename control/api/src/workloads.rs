@@ -199,7 +199,7 @@ pub struct EndpointInfo {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Endpoints {
-    /// It differs whenever the endpoints do. Give it as `after` to wait for a change.
+    /// The tag changes whenever the endpoints do. Give it as `after` to wait for a change.
     pub tag: String,
     pub items: Vec<EndpointInfo>,
 }

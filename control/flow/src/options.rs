@@ -238,7 +238,7 @@ impl Command {
         all().find(|arg| spellings(arg).any(|it| it == flag)).ok_or_else(|| {
             let otherwise = match self.verb {
                 Verb::Each => "it takes a choice of hosts, -f, --batch, --pause, --max-errors and --skip-offline".into(),
-_ => format!("`covey {} --help` lists them", self.verb()),
+                _ => format!("`covey {} --help` lists them", self.verb()),
             };
             fault(
                 format!("`{}` has no option {flag}", self.verb()),

@@ -1,6 +1,5 @@
 //! All the subsystems, for the handlers and queries that span several. No subsystem sees this struct.
 
-use crate::workloads::{WorkloadView, Workloads};
 use covey_types::JobId;
 
 use crate::access::Access;
@@ -19,6 +18,7 @@ use crate::store::StoreError;
 use crate::submit::{JobEnv, Submissions};
 use crate::syncs::{SyncView, Syncs};
 use crate::utilization::UtilizationLog;
+use crate::workloads::{WorkloadView, Workloads};
 
 pub(crate) struct Subsystems {
     pub(crate) cluster: Cluster,

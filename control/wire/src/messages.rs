@@ -1,6 +1,5 @@
 //! Every message on a control link, by its direction.
 
-use crate::workloads::{FromWorkloads, ToWorkloads};
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
@@ -10,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::tree::{RelayConfig, RelayOffer, UplinkConfig};
+use crate::workloads::{FromWorkloads, ToWorkloads};
 use crate::{
     Contact, FromEndpoint, FromStore, Hello, Incarnation, InputChunk, InputRequest, Mac, Peer,
     ReadReply, ReadRequest, RelayLoad, ToEndpoint, ToStore,

@@ -1,6 +1,5 @@
 //! Joins the core to its fleet: the host's keys, and its link to the master or a relay.
 
-use covey_spec::Capability;
 use std::sync::Arc;
 
 use anyhow::bail;
@@ -8,6 +7,7 @@ use covey_agent_core::{HostFacts, Input, Keys};
 use covey_base::disk;
 use covey_link::{Listener, PEER_PORT, Router};
 use covey_pki::{Identity, Principal};
+use covey_spec::Capability;
 use covey_transfer::PayloadAcceptor;
 use covey_types::HostId;
 use covey_types::cbor::encode;

@@ -1,6 +1,5 @@
 //! What every simulated machine and user acts on.
 
-use super::services::Services;
 use std::fmt;
 use std::time::Duration;
 
@@ -12,6 +11,7 @@ use super::network::Network;
 use super::releases::Releases;
 use super::scenario::{Costs, Scenario};
 use super::schedule::Schedule;
+use super::services::Services;
 
 pub(super) struct Context<'a> {
     pub(super) scenario: &'a Scenario,

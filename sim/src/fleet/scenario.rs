@@ -1,12 +1,12 @@
 //! What to simulate: a fleet, what its users ask of it, and what goes wrong.
 
-use super::services::ServicePlan;
 use std::ops::Range;
 use std::time::Duration;
 
 use covey_types::HostId;
 
 use super::releases::ReleasePlan;
+use super::services::ServicePlan;
 use super::work::{Request, Work};
 
 /// The most that a new leader's wall clock is off, for as long as it leads.

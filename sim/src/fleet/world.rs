@@ -1,12 +1,11 @@
 //! One run: the fleet comes up, gets its requests and faults, comes to rest, and is checked.
 
-use super::{LeaderFault, ServiceCosts};
-use covey_master_core::store::{INSTANCES, ReadTables};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use covey_agent_core::Input;
 use covey_master_core::store::StoreId;
+use covey_master_core::store::{INSTANCES, ReadTables};
 use covey_swarm::Time;
 use covey_types::HostId;
 use covey_types::cbor::decode;
@@ -23,6 +22,7 @@ use super::scenario::{Fault, MAX_LEADER_SKEW, ScheduledFault};
 use super::schedule::Event;
 use super::users::Users;
 use super::work::{Command, Request, Work};
+use super::{LeaderFault, ServiceCosts};
 use super::{Outcome, Scenario};
 
 /// Longer than all the timeouts and commands of a scenario together.

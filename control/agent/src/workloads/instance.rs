@@ -23,7 +23,7 @@ pub(super) struct Instance {
     pub(super) revision: Arc<Revision>,
     /// The assignment no longer has it, so it is removed once it has stopped.
     pub(super) is_dropped: bool,
-    /// It neither starts nor stops before this write of the stored state has ended.
+    /// The instance neither starts nor stops before this write of the stored state has ended.
     pub(super) awaited_write: u64,
     /// What the master was last told.
     pub(super) reported: Option<InstanceStatus>,
@@ -250,7 +250,7 @@ impl Instance {
             _ => InstanceState::Running,
         };
         let failed_check = self.tasks.iter().find_map(|task| match &task.phase {
-            // That a task which has just crashed does not answer yet says less than the crash does.
+            // After a crash, report the crash, and not the next run's first failed checks.
             Phase::NotHealthy(Some(failure)) if !task.backoff.has_failed() => {
                 Some(Cause::new(InstanceReason::Unhealthy, failure))
             }
@@ -300,9 +300,8 @@ impl Instance {
         let checked = policy
             .check_workloads()
             .and_then(|()| policy.check_user(spec.user.as_deref().unwrap_or(host.own_user)));
-        let checked = checked.and_then(|()| {
-            spec.programs().try_for_each(|program| policy.check_program(&program, &[]))
-        });
+        let checked = checked
+            .and_then(|()| spec.programs().try_for_each(|program| policy.check_program(&program)));
         checked
             .inspect_err(|denial| {
                 self.last_cause = Some(Cause::new(InstanceReason::PolicyDenied, denial))

@@ -32,7 +32,7 @@ pub(crate) struct Workloads {
     generation: Generation,
     ip: String,
     own_user: String,
-    /// Those of the last assignment, and any that have come for the next.
+    /// The revisions of the last assignment, and any that have come for the next.
     revisions: BTreeMap<RevisionId, Arc<Revision>>,
     writes: Writes,
     /// The instances whose status may differ from what the master was last told.

@@ -75,7 +75,7 @@ pub struct TaskStart {
     pub spec: TaskSpec,
     pub user: Option<String>,
     pub ip: String,
-    /// Those of the whole instance.
+    /// The ports of all the instance's tasks.
     pub ports: Ports,
     /// The task must have ended by then, unless its lease is renewed.
     pub lease_until: Option<MonoTime>,

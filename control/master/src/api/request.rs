@@ -3,10 +3,6 @@
 //! A command is answered only once all that has been decided so far is durable, also when it fails.
 //! A query is answered without waiting for a commit.
 
-use super::values::{LogSource, WorkloadControl};
-use covey_api_types::{
-    DeployRequest, Deployed, Endpoints, InstanceInfo, VersionInfo, Why, WorkloadInfo,
-};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -16,6 +12,9 @@ use covey_api_types::{
     HostSearch, InputState, KeeperInfo, MasterInfo, Mismatch, Page, Pending, Recipients,
     RevokeRequest, Revoked, Rules, ScheduleInfo, ScheduleRequest, SealBatch, Sharing, Submitted,
     SyncHost, SyncInfo, SyncRequest, TerminalRoute, TokenRequest, TopologyInfo, UserInfo,
+};
+use covey_api_types::{
+    DeployRequest, Deployed, Endpoints, InstanceInfo, VersionInfo, Why, WorkloadInfo,
 };
 use covey_hosts::MasterContact;
 use covey_spec::{ArtifactContent, ArtifactId, JobRequest};
@@ -30,6 +29,7 @@ use super::effect::JobUpdate;
 use super::input::ClientId;
 use super::parsed_topology::ParsedTopology;
 use super::values::*;
+use super::values::{LogSource, WorkloadControl};
 use crate::store::{AuthorityRecord, FileId, PeriodKey, SealedArtifact, UserRecord};
 
 /// Ties a request to the type of its answer, so that a driver can offer one typed call for all of them.
@@ -280,7 +280,7 @@ requests! {
 
         ListWorkloads { caller: Caller } -> Vec<WorkloadInfo>;
         ShowWorkload { caller: Caller, name: String } -> WorkloadInfo;
-        /// It ends with the index at which it reaches `most`.
+        /// The list ends with the index that brings it to `most` instances.
         ListInstances { caller: Caller, name: String, from_index: u32, most: usize } -> Vec<InstanceInfo>;
         ListVersions { caller: Caller, name: String } -> Vec<VersionInfo>;
         ExplainWorkload { caller: Caller, name: String } -> Why;

@@ -29,7 +29,7 @@ pub enum Proposal {
     RemoveGroup(String),
     Topology(TopologyRequest),
     Rules(Rules),
-    /// It is not proposed as such: a change of a workload becomes one if it needs a second person.
+    /// A change of a workload that needs a second person. Only the master makes such a proposal.
     Workload(crate::store::WorkloadChange),
 }
 

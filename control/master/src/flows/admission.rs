@@ -1,11 +1,9 @@
 //! Takes a flow in, once each step that can be judged beforehand has passed the checks of a job.
 
-use super::steps::deploy_request;
-use crate::deploys;
-use covey_api_types::DeployRequest;
 use std::collections::BTreeSet;
 
 use covey_access::Ability;
+use covey_api_types::DeployRequest;
 use covey_api_types::{DryRunStep, Submitted};
 use covey_flow::{Flow, HostsKnown, Run, StepAction, StepOutline, StepRequest};
 use covey_report::{ProblemCode, StepStatus};
@@ -13,8 +11,10 @@ use covey_spec::{FlowRequest, JobKind, JobRequest, shorten};
 use covey_types::{HostId, JobId};
 
 use super::live_flow::LiveFlow;
+use super::steps::deploy_request;
 use crate::api::{AuditAction, Caller};
 use crate::context::Context;
+use crate::deploys;
 use crate::error::ApiError;
 use crate::hosts::{Selector, StepSets, Viewer};
 use crate::store::{

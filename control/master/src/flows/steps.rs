@@ -1,7 +1,7 @@
 //! Starts a flow's steps for the interpreter, each with the rights that the submitter has at that moment.
 
-use crate::deploys;
-use crate::store::Approval;
+use std::collections::BTreeMap;
+
 use covey_access::danger::MAX_SCRIPT_BYTES;
 use covey_api_types::{DeployRequest, Deployed};
 use covey_api_types::{Submitted, SyncState};
@@ -11,11 +11,12 @@ use covey_report::{ProblemCode, Reason};
 use covey_rollout::StopReason;
 use covey_spec::shorten;
 use covey_types::{HostId, JobId, MonoTime};
-use std::collections::BTreeMap;
 
 use crate::api::{AuditAction, Caller};
+use crate::deploys;
 use crate::error::ApiError;
 use crate::hosts::Viewer;
+use crate::store::Approval;
 use crate::store::{FileId, JobRecord, UnfinishedFlow, read_file};
 use crate::submit::{JobEnv, Origin, StepOf, Targets, select_targets, submit_job};
 use crate::syncs::SyncView;

@@ -1,6 +1,5 @@
 //! A second person approves or rejects a job, a flow or a change.
 
-use crate::api::Proposal;
 use covey_access::{Ability, Scope};
 use covey_api_types::Pending;
 use covey_report::Reason;
@@ -8,6 +7,7 @@ use covey_rollout::StopReason;
 use covey_types::JobId;
 
 use super::changes;
+use crate::api::Proposal;
 use crate::api::request::Approve;
 use crate::api::{AuditAction, Caller, PendingApproval};
 use crate::context::Context;

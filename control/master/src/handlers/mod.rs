@@ -19,20 +19,19 @@ mod uploads;
 mod users;
 mod workloads;
 
-use crate::workloads::WorkloadView;
 use covey_wire::tree::MASTER;
 use covey_wire::{Down, Up};
 
 use crate::alerts::AlertEvaluator;
 use crate::api::{Effect, Input, Request};
+use crate::artifacts::Artifacts;
 use crate::context::{Context, Event, Timer};
 use crate::hosts::Heard;
-use crate::syncs::SyncView;
-
-use crate::artifacts::Artifacts;
 use crate::queries;
 use crate::store::StoreId;
 use crate::subsystems::Subsystems;
+use crate::syncs::SyncView;
+use crate::workloads::WorkloadView;
 
 /// The first thing that a new leader does.
 pub(crate) fn handle_start(state: &mut Subsystems, cx: &mut Context) {

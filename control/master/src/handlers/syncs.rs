@@ -54,7 +54,6 @@ pub(super) fn add(
     let place = Place::of(&job, (!named.is_folder()).then_some(&named.name));
     let record = SyncRecord {
         target: Release { number: 1, artifact: named.id(), version: named.version.clone() },
-
         id: cx.next_job_id(),
         name: name.clone(),
         user: caller.name().into(),

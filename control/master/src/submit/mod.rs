@@ -10,7 +10,6 @@ mod rights;
 mod tests;
 mod validation;
 
-use crate::workloads::Workloads;
 use std::collections::BTreeSet;
 
 use covey_api_types::Submitted;
@@ -21,6 +20,8 @@ use covey_spec::{JobKind, JobRequest, Operation, Pace, shorten};
 use covey_types::{HostId, JobId, MonoTime};
 use covey_wire::InputEnd;
 use covey_wire::tree::MASTER;
+
+use crate::workloads::Workloads;
 
 pub(crate) use self::dangerous_commands::check_program;
 pub use self::earlier_jobs::retry_request;

@@ -1,6 +1,5 @@
 //! One sync: which jobs it needs now, and how it stands.
 
-use super::place::Place;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use covey_types::{HostId, JobId, MonoTime, Timestamp};
 
 use super::SyncView;
 use super::members::Members;
+use super::place::Place;
 use super::rollout::{self, Step, Tally};
 use crate::api::Caller;
 use crate::artifacts::Catalog;

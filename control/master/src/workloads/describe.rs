@@ -133,13 +133,7 @@ impl Described<'_> {
     pub(crate) fn why(&mut self, cx: &Context, is_shown: impl Fn(HostId) -> bool) -> Why {
         let version = self.workload.current();
         let pool = self.fleet.considered_pool(self.view, version);
-        let placer = Placer::new(
-            self.view,
-            cx.now.wall,
-            version,
-            &pool,
-            self.workload.refusing(version.record.revision),
-        );
+        let placer = Placer::new(self.view, cx.now.wall, version, &pool, self.workload);
         let occupied =
             if version.record.spec.kind == Kind::System { self.hosts() } else { BTreeSet::new() };
         let why = placer
@@ -165,13 +159,7 @@ impl Described<'_> {
     ) -> (Vec<PlannedInstance>, Option<Why>) {
         let (spec, hosts) = (&version.record.spec, self.view.hosts);
         let pool = self.fleet.considered_pool(self.view, version);
-        let placer = Placer::new(
-            self.view,
-            cx.now.wall,
-            version,
-            &pool,
-            self.workload.refusing(version.record.revision),
-        );
+        let placer = Placer::new(self.view, cx.now.wall, version, &pool, self.workload);
         let instances = &self.fleet.instances;
         let mut running = BTreeMap::from_iter(
             instances

@@ -12,7 +12,7 @@ use covey_workload::Constraints;
 
 use super::WorkloadView;
 use super::instances::Instances;
-use super::workload::Version;
+use super::workload::{Version, Workload};
 
 pub(super) struct Placer<'a> {
     view: WorkloadView<'a>,
@@ -31,12 +31,13 @@ impl<'a> Placer<'a> {
         now: Timestamp,
         version: &'a Version,
         pool: &'a [HostId],
-        refusing: BTreeSet<HostId>,
+        workload: &Workload,
     ) -> Self {
         let user =
             view.access.users.named(&version.record.deployer).ok().filter(|user| !user.revoked);
         let scope =
             Scope::new(user.map_or(&[], |user| &user.rights), view.hosts.registry.inventory());
+        let refusing = workload.refusing(version.record.revision);
         Self { view, now, version, pool, refusing, scope }
     }
 

@@ -462,13 +462,7 @@ impl<'a> Reconciler<'a> {
             self.tally.busy += 1;
             self.wake_at = self.cx.now.steady;
         }
-        let placer = Placer::new(
-            self.view,
-            self.cx.now.wall,
-            &target.version,
-            pool,
-            self.workload.refusing(target.version.record.revision),
-        );
+        let placer = Placer::new(self.view, self.cx.now.wall, &target.version, pool, self.workload);
         if spec.kind == Kind::System {
             return vacancies
                 .into_iter()

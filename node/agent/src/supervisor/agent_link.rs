@@ -1,9 +1,10 @@
 //! A supervisor's link to its agent, which may die and come back.
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use std::marker::PhantomData;
 use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::protocol::{Channel, FromSupervisor, ToSupervisor};
 use crate::os::Listener;

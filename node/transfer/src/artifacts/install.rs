@@ -1,6 +1,5 @@
 //! Writes an artifact to a destination, as a push would, while the store may still be fetching it.
 
-use super::claims::{Claim, SyncOnHost};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -11,6 +10,7 @@ use covey_report::{Outcome, Status};
 use covey_spec::ArtifactContent;
 use covey_swarm::HashBook;
 
+use super::claims::{Claim, SyncOnHost};
 use super::content::Content;
 use super::installed::{InstalledPaths, Paths};
 use super::lease::{Interrupted, Lease};

@@ -1,6 +1,5 @@
 //! Removes what a destination has and its source does not.
 
-use super::location::Location;
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -9,6 +8,7 @@ use anyhow::anyhow;
 use covey_chunking::{EntryId, Filter, Kind, Manifest};
 
 use super::errors::stays_closed;
+use super::location::Location;
 use super::notices::Notices;
 use super::{BLOCKED, Destination, EXISTS, LEFT_OUT, VANISHED};
 use crate::cursor::{Cursor, fold_case, is_staging, join};

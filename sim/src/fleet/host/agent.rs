@@ -1,6 +1,5 @@
 //! One run of an agent's process: the real core, with its uplink and, on a relay, its downlinks.
 
-use covey_workload::Offer;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use covey_types::cbor::{decode, encode};
 use covey_types::{HostId, JobId};
 use covey_wire::tree::MASTER;
 use covey_wire::{Down, Grant, HostSecrets, Up};
+use covey_workload::Offer;
 
 use super::HostEvent;
 use super::machine::Machine;

@@ -6,7 +6,6 @@ mod machine;
 mod relay;
 mod supervisors;
 
-use super::services::{Place, TaskHappening, Tasks};
 use std::time::Duration;
 
 use covey_agent_core::{CommandEvent, Effect, Input};
@@ -25,6 +24,7 @@ use super::context::Context;
 use super::network::{Arrival, End, LinkId};
 use super::scenario::HostFault;
 use super::schedule::{Clock, Event};
+use super::services::{Place, TaskHappening, Tasks};
 
 /// A sync takes as long as this many appends to the page cache.
 const APPENDS_PER_SYNC: u32 = 4;

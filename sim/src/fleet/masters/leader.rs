@@ -1,6 +1,5 @@
 //! One leader's process: the real core, with its links, its commit in flight and its users' calls.
 
-use covey_master_core::request::Deploy;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,6 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use covey_flow::OutputWatcher;
 use covey_master_core::Copies;
+use covey_master_core::request::Deploy;
 use covey_master_core::request::{Approve, ControlJob, Reject, Submit};
 use covey_master_core::store::{Change, FIRST_MASTER, HOSTS, MemoryStore, ReadTables};
 use covey_master_core::{

@@ -7,6 +7,7 @@ use covey_agent_core::{
     StoredWorkloads, TaskEvent, TaskId, TaskStart, WorkloadEffect, WorkloadEvent,
 };
 use covey_master_core::store::MemoryStore;
+use covey_swarm::Time;
 use covey_types::HostId;
 use covey_workload::{Cause, InstanceReason};
 
@@ -14,7 +15,6 @@ use super::plan::{CRASHES, RELEASE, Service, ServicePlan, settled_releases};
 use crate::fleet::host::HostEvent;
 use crate::fleet::schedule::{Clock, Event, Schedule};
 use crate::fleet::{Invariant, Violation};
-use covey_swarm::Time;
 
 const PREPARES_IN: Duration = Duration::from_millis(300);
 const STARTS_IN: Duration = Duration::from_millis(200);

@@ -6,9 +6,9 @@ use covey_access::{Ability, Right};
 use covey_spec::Rule;
 use covey_types::{JobId, Key, Timestamp};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
 
 use super::GroupRecord;
-use serde_bytes::ByteArray;
 
 /// The first user, whose profile every master writes to its `admin.toml`.
 pub const ADMIN_ID: u32 = 1;

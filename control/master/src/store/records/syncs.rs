@@ -1,9 +1,10 @@
 //! Records about syncs.
 
+use std::collections::BTreeSet;
+
 use covey_spec::{ArtifactId, StoredRequest};
 use covey_types::{HostId, JobId, Timestamp};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SyncRecord {

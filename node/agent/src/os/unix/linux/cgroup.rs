@@ -1,6 +1,5 @@
 //! Limits on a task, through cgroups v2 or, for a controller that is not there, v1.
 
-use crate::os::Service;
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -11,6 +10,7 @@ use covey_spec::{CpuPriority, Limits};
 use rustix::event::EventfdFlags;
 
 use super::delegation::Manager;
+use crate::os::Service;
 
 const PREFIX: &str = "covey-task-";
 /// In place of a controller's name: the v1 hierarchy by which systemd tells a process's unit.
