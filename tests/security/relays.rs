@@ -17,6 +17,14 @@ fn contains(bytes: &[u8], part: &[u8]) -> bool {
 fn holdings_of(process: &Process) -> [Vec<u8>; 2] {
     let folder = format!("/proc/{}", process.id());
     process.signal(Signal::STOP);
+    // A signal takes a moment to reach each thread, and until then memory may be unmapped.
+    wait_for("every thread to stop", || {
+        let mut threads = fs::read_dir(format!("{folder}/task")).unwrap();
+        let status_of = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status"));
+        threads
+            .all(|thread| status_of(thread.unwrap()).is_ok_and(|it| it.contains("T (stopped)")))
+            .then_some(())
+    });
     let file = File::open(format!("{folder}/mem")).unwrap();
     let mut memory = Vec::new();
     for line in fs::read_to_string(format!("{folder}/maps"))

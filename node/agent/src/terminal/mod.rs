@@ -62,8 +62,8 @@ struct Session {
     recorder: Recorder,
     reported_bytes: u64,
     is_client_gone: bool,
-    /// The client went while the command was running.
-    was_abandoned: bool,
+    /// Why the terminal was hung up while the command was running. This replaces the failure that SIGHUP causes.
+    cut_short: Option<Outcome>,
     ended: Option<Ended>,
 }
 
@@ -93,7 +93,7 @@ impl TerminalHandle {
             recorder: Recorder::new(spool, size, term),
             reported_bytes: 0,
             is_client_gone: false,
-            was_abandoned: false,
+            cut_short: None,
             ended: None,
         };
         tokio::spawn(std::future::poll_fn(move |task| session.poll(task)));
@@ -145,7 +145,7 @@ impl Session {
             SessionInput::Link(link) => {
                 self.link = TerminalLink::new(*link, &mut self.channel).ok()
             }
-            SessionInput::Cancel => self.hang_up(),
+            SessionInput::Cancel => self.cut_short(Outcome::cancelled()),
             SessionInput::Ended(ended) => {
                 self.close_pty();
                 self.channel.send_exit(ended.outcome.clone());
@@ -249,7 +249,14 @@ impl Session {
     }
 
     fn handle_client_left(&mut self) {
-        self.was_abandoned = self.ended.is_none();
+        let outcome = Outcome::not_ok(Status::Cancelled, "its client has left");
+        self.cut_short(outcome.with_code(Reason::Cancelled));
+    }
+
+    fn cut_short(&mut self, outcome: Outcome) {
+        if self.ended.is_none() {
+            self.cut_short.get_or_insert(outcome);
+        }
         self.hang_up();
     }
 
@@ -260,9 +267,8 @@ impl Session {
     }
 
     fn finish(&mut self, Ended { mut outcome, is_reusable }: Ended) {
-        if self.was_abandoned && outcome.status == Status::Failed {
-            *outcome = Outcome::not_ok(Status::Cancelled, "its client has left")
-                .with_code(Reason::Cancelled);
+        if let Some(cause) = self.cut_short.take().filter(|_| outcome.status == Status::Failed) {
+            *outcome = cause;
         }
         *outcome = outcome.with_output_bytes([self.recorder.flush(), 0]);
         outcome.notices.extend(self.recorder.notice());
