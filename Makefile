@@ -1,5 +1,5 @@
 # Each target first installs what it needs, or names what is missing.
-.PHONY: build demo deb dist test unit test-platforms test-install lint fuzz bench
+.PHONY: build demo deb dist test unit test-platforms test-install test-cgroups lint fuzz bench
 
 VENV := target/venv
 CONSOLE := node/master/console
@@ -47,6 +47,11 @@ test-platforms: dist
 test-install:
 	@scripts/setup install
 	cargo test --locked --test install -- --test-threads 2
+
+# The part of `test-install` that boots a kernel under QEMU, once with cgroups v2 and once with v1.
+test-cgroups:
+	@scripts/setup install
+	cargo test --locked --test install -- --test-threads 2 cgroups
 
 lint:
 	@scripts/setup lint

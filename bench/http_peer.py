@@ -1,4 +1,7 @@
-"""A service's clients: `kill PID IP PORT` times its return; `load WATCH...` asks until EOF."""
+"""A service's clients.
+
+`kill PID IP PORT` times its return, `load WATCH...` asks until EOF, and `p99 IP PORT` measures that.
+"""
 
 import json
 import os
@@ -10,6 +13,8 @@ import sys
 import threading
 import time
 from collections import Counter
+from statistics import quantiles
+
 
 Address = tuple[str, int]
 CLIENTS = 4
@@ -30,6 +35,18 @@ def time_return(pid: int, address: Address) -> float:
     while not is_served(address):
         time.sleep(0.002)
     return time.monotonic() - began
+
+
+def p99_ms(address: Address) -> float:
+    """Each of 1,000 requests is timed from when it was due, so a stall counts against all it delays."""
+    began, delays = time.monotonic(), []
+    for number in range(1000):
+        due = began + number / 100
+        time.sleep(max(0, due - time.monotonic()))
+        if not is_served(address):
+            raise RuntimeError("a request failed")
+        delays.append(time.monotonic() - due)
+    return quantiles(delays, n=100)[-1] * 1000
 
 
 def load(watch: list[str]) -> dict[str, int]:
@@ -70,5 +87,7 @@ if __name__ == "__main__":
     mode, *words = sys.argv[1:]
     if mode == "kill":
         print(time_return(int(words[0]), (words[1], int(words[2]))))
+    elif mode == "p99":
+        print(p99_ms((words[0], int(words[1]))))
     else:
         print(json.dumps(load(words)))

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
+
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,7 +44,9 @@ class Nomad:
             "source", "env", "NO_PROXY=*", "NOMAD_CLI_SHOW_HINTS=0", address, NOMAD, *words
         )
 
-    def submit(self, name: str, count: int, script: str, artifact_url: str = "") -> None:
+    def submit(
+        self, name: str, count: int, script: str, artifact_url: str = "", kind: str = "service"
+    ) -> None:
         """Its instances are spread over the hosts, as Covey's are."""
         task = {
             "Name": "main",
@@ -56,8 +60,19 @@ class Nomad:
         if artifact_url:
             group["Constraints"] = [{"Operand": "distinct_hosts", "RTarget": "true"}]
         file = self.data / "job.json"
-        file.write_text(json.dumps({"Job": {"ID": name, "Type": "service", "TaskGroups": [group]}}))
+        file.write_text(json.dumps({"Job": {"ID": name, "Type": kind, "TaskGroups": [group]}}))
         run(*self.command("job", "run", "-detach", "-json", file))
+
+    def time_batch(self, count: int, script: str) -> float:
+        def is_complete() -> bool:
+            time.sleep(0.5)
+            summary = json.loads(run(*self.command("operator", "api", "/v1/job/batch/summary")))
+            return bool(summary["Summary"]["main"]["Complete"] == count)
+
+        began = time.monotonic()
+        self.submit("batch", count, script, kind="batch")
+        wait_for("Nomad's batch", is_complete, seconds=900)
+        return time.monotonic() - began
 
     def remove(self, name: str) -> None:
         run(*self.command("job", "stop", "-detach", "-purge", name))

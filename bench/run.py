@@ -21,6 +21,7 @@ from masters import election, restart, soak
 from processor import Load
 from reports import history, search, stats
 from services import cold, packing, placements, serving, start
+from sharing import batches, latency, lending, preemption, rises, sandbox
 from simulations import faults, million, simulated, staggered, zoned
 from syncs import inserted, unchanged
 from terminals import shell
@@ -155,7 +156,8 @@ def main() -> int:
     backups = (archive, dump, piped, long_dump, verify, collect)
     artifacts, builds = (artifact, roomy_artifact, switch, idle, registry), (beside, master)
     services = (start, cold, serving, placements, packing)
-    groups = (pushes, transfers, backups, artifacts, services, commands, zones, masters)
+    sharing = (latency, rises, preemption, batches, sandbox, lending)
+    groups = (pushes, transfers, backups, artifacts, services, sharing, commands, zones, masters)
     cases = {case.__name__: case for group in (*groups, simulations, builds) for case in group}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(cases)}")

@@ -29,19 +29,27 @@ def roomy_fleet(lab: Lab) -> Fleet:
     return Fleet(lab, dict.fromkeys(lab.hosts, room))
 
 
-def deploy(fleet: Fleet, count: int, script: str, more: str = "", proof: str = "0s") -> list[Word]:
+def deploy(
+    fleet: Fleet,
+    count: int,
+    script: str,
+    more: str = "",
+    proof: str = "0s",
+    cpus: float = 0.01,
+    memory: str = "256MB",
+) -> list[Word]:
     """The command that deploys `app`. `more` has further keys of its task."""
     file = fleet.data / "app.toml"
     file.write_text(
         f"name = 'app'\nhosts = 'h*'\ncount = {count}\nupdate.healthy_for = '{proof}'\n"
-        f"[task.main]\ncommand = {json.dumps(script)}\ncpus = 0.01\nmemory = '256MB'\n{more}"
+        f"[task.main]\ncommand = {json.dumps(script)}\ncpus = {cpus}\nmemory = '{memory}'\n{more}"
     )
     return fleet.command("deploy", "--json", file)
 
 
-def remove(fleet: Fleet) -> None:
+def remove(fleet: Fleet, name: str = "app") -> None:
     for verb in ("stop", "remove"):
-        run(*fleet.command("workload", verb, "app"))
+        run(*fleet.command("workload", verb, name))
 
 
 def time_marks(lab: Lab, count: int, submit: Callable[[str], object]) -> float:
@@ -76,8 +84,11 @@ def start(runs: int) -> list[Figure]:
             time.sleep(3)
             used[program].append((proportional_mb(program, server) - idle[program]) / TASKS)
 
+        def submit(script: str) -> None:
+            run(*deploy(fleet, TASKS, script, f"volumes = ['{lab.folder}']"), "--detach")
+
         def with_covey() -> float:
-            seconds = time_marks(lab, TASKS, lambda it: run(*deploy(fleet, TASKS, it), "--detach"))
+            seconds = time_marks(lab, TASKS, submit)
             weigh(COVEY, fleet.master.pid)
             remove(fleet)
             return seconds
@@ -141,7 +152,8 @@ def serving(runs: int) -> list[Figure]:
                 f"echo {version} >version; echo $$ >{lab.folder}/pid$COVEY_INDEX; "
                 f"exec {sys.executable} -m http.server -b $COVEY_IP $COVEY_PORT_HTTP"
             )
-            run(*deploy(fleet, 8, script, "ports = ['http']\nhealth.http = '/version'", "1s"))
+            task = "ports = ['http']\nhealth.http = '/version'\nisolation = 'none'"
+            run(*deploy(fleet, 8, script, task, "1s"))
 
         def kill_next() -> float:
             it = endpoints.pop()

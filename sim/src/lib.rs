@@ -5,3 +5,4 @@ pub mod fleet;
 pub mod packing;
 pub mod push;
 mod queue;
+pub mod sharing;

@@ -1,5 +1,6 @@
 //! Runs one simulation, and prints its figures as JSON.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,6 +10,8 @@ use covey_chunking::Layout;
 use covey_sim::fleet::{self, Costs};
 use covey_sim::packing::{Policy, Trace};
 use covey_sim::push::{self, Border, Fault};
+use covey_sim::sharing::{self, BatchMemory};
+use covey_workload::Reclaiming;
 use serde_json::{Value, json};
 
 #[derive(Parser)]
@@ -23,6 +26,8 @@ enum Command {
     Services(ServicesArgs),
     /// How many machines the real scheduler needs for a trace, beside best fit.
     Pack(PackArgs),
+    /// How many machines production and batch work need apart, and how many if they share them.
+    Share(ShareArgs),
 }
 
 #[derive(clap::Args)]
@@ -129,6 +134,21 @@ struct PackArgs {
     seeds: u64,
 }
 
+#[derive(clap::Args)]
+struct ShareArgs {
+    /// A folder of files like `vm_JOB_N`, each with a line of two percentages for every five minutes
+    series: PathBuf,
+    /// Use the half of the jobs that is for tuning, and not the half that is for reporting
+    #[arg(long)]
+    tuning: bool,
+    /// [default: the agent's]
+    #[arg(long)]
+    cpu_margin: Option<f64>,
+    /// [default: the agent's]
+    #[arg(long)]
+    memory_margin: Option<f64>,
+}
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Simulation {
     Push,
@@ -144,6 +164,7 @@ fn main() -> Result<(), String> {
         Command::Faults(args) => faults(&args),
         Command::Services(args) => services(&args),
         Command::Pack(args) => pack(&args),
+        Command::Share(args) => share(&args),
     };
     let mut figures = figures.map_err(|error| error.to_string())?;
     figures["simulated"] = true.into();
@@ -222,6 +243,8 @@ fn services(
     };
     let plan = fleet::ServicePlan {
         host_millicpus: 64_000,
+        batches: Vec::new(),
+        batch_quota_millicpus: None,
         deploys: (0..workloads).map(|number| (Duration::ZERO, service(number))).collect(),
     };
     let costs = fleet::measure_services(&fleet::Scenario {
@@ -254,6 +277,42 @@ fn pack(args: &PackArgs) -> Result<Value, Box<dyn Error>> {
         json!({"covey": each(&|it| it.machines_needed(Policy::Covey)), "best_fit": each(&|it| it.machines_needed(Policy::BestFit)), "lower_bound": each(&Trace::lower_bound)})
     };
     Ok(json!({"with_gpus": measure(&trace), "without_gpus": measure(&trace.without_named())}))
+}
+
+/// The series of one job are alike, so they are all in one half.
+#[expect(clippy::disallowed_methods, reason = "the program reads what the library is given")]
+fn share(args: &ShareArgs) -> Result<Value, Box<dyn Error>> {
+    let files = std::fs::read_dir(&args.series)
+        .map_err(|error| format!("cannot read {}: {error}", args.series.display()))?;
+    let mut jobs = BTreeMap::<String, BTreeMap<_, _>>::new();
+    for file in files {
+        let path = file?.path();
+        let job = path
+            .to_string_lossy()
+            .rsplit_once('_')
+            .ok_or("a file's name is not like vm_JOB_N")?
+            .0
+            .to_owned();
+        jobs.entry(job)
+            .or_default()
+            .insert(path.clone(), sharing::parse_series(&std::fs::read_to_string(path)?)?);
+    }
+    let half = jobs.into_values().skip(usize::from(!args.tuning)).step_by(2);
+    let mut series = Vec::from_iter(half.flat_map(BTreeMap::into_values));
+    fastrand::Rng::with_seed(1).shuffle(&mut series);
+    let defaults = Reclaiming::default();
+    let reclaiming = Reclaiming {
+        cpu_margin: args.cpu_margin.unwrap_or(defaults.cpu_margin),
+        memory_margin: args.memory_margin.unwrap_or(defaults.memory_margin),
+        ..defaults
+    };
+    let measure = |batch_memory| {
+        let it = sharing::Scenario { series: &series, reclaiming, batch_memory }.run();
+        json!({"apart": it.machines_apart, "shared": it.machines_shared, "evictions_per_hour": it.evictions_per_hour})
+    };
+    Ok(
+        json!({"series": series.len(), "as_in_borg": measure(BatchMemory::AsInBorg), "as_the_machines": measure(BatchMemory::AsTheMachines)}),
+    )
 }
 
 /// Runs every seed, and names each that fails, since one fault often shows in several ways.

@@ -1,7 +1,7 @@
 //! Measures how tightly the real scheduler packs, by Borg's cell compaction: the fewest machines, in a random order, on
 //! which all but 0.2% of the tasks fit.
 
-use covey_scheduler::{Candidate, Demand, Machine, Request};
+use covey_scheduler::{Candidate, Demand, FreeRoom, Machine, Request, Stacking};
 use covey_types::HostId;
 use covey_workload::{Offer, Resources};
 
@@ -77,7 +77,7 @@ impl Trace {
         let mut is_unplaced = |task: &&Resources| {
             let demand = Demand { resources: (*task).clone(), ..Demand::default() };
             let chosen = match policy {
-                Policy::Covey => choose(&machines, &demand),
+                Policy::Covey => choose(machines.iter(), &demand, 1).pop(),
                 Policy::BestFit => best_fit(&machines, &demand),
             };
             chosen.map(|at| machines[at].promise(&demand)).is_none()
@@ -86,19 +86,32 @@ impl Trace {
     }
 }
 
-fn choose(machines: &[Machine], demand: &Demand) -> Option<usize> {
+/// The places of the machines that the real scheduler chooses, for as many of `count` instances as fit.
+pub(crate) fn choose<'a>(
+    machines: impl Iterator<Item = &'a Machine>,
+    demand: &'a Demand,
+    count: usize,
+) -> Vec<usize> {
     let candidate = |(at, machine)| Candidate {
         host: HostId(at as u32),
         machine,
+        free_room: FreeRoom::UNLIMITED,
         domains: Vec::new(),
         missed_preferences: 0,
         siblings: 0,
         has_artifacts: true,
     };
-    let request = Request { demand, count: 1, instances_by_domain: Vec::new(), may_sample: true };
-    covey_scheduler::place(request, machines.iter().enumerate().map(candidate))
-        .first()
+    let request = Request {
+        demand,
+        count,
+        instances_by_domain: Vec::new(),
+        may_sample: true,
+        stacking: Stacking::Last,
+    };
+    covey_scheduler::place(request, machines.enumerate().map(candidate))
+        .iter()
         .map(|host| host.0 as usize)
+        .collect()
 }
 
 fn best_fit(machines: &[Machine], demand: &Demand) -> Option<usize> {

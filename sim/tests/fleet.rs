@@ -250,3 +250,30 @@ fn a_master_that_does_not_wait_for_health_takes_a_service_down() {
         Invariant::EnoughAreHealthy,
     );
 }
+
+#[test]
+fn a_master_that_ignores_quotas_lets_one_be_passed() {
+    assert_caught_in(
+        Scenario::random_services,
+        Defect::Master(MasterDefect::IgnoresQuotas),
+        Invariant::WithinQuota,
+    );
+}
+
+#[test]
+fn a_master_that_preempts_any_band_wrongs_production() {
+    assert_caught_in(
+        Scenario::random_services,
+        Defect::Master(MasterDefect::PreemptsAnyBand),
+        Invariant::OnlyLowerBandsArePreempted,
+    );
+}
+
+#[test]
+fn a_master_that_forgets_what_it_has_preempted_never_ends_a_batch() {
+    assert_caught_in(
+        Scenario::random_services,
+        Defect::Master(MasterDefect::ForgetsPreempted),
+        Invariant::Completion,
+    );
+}

@@ -81,21 +81,35 @@ cat >/run/service.toml <<'END'
 name = "service"
 hosts = "vm"
 update = { healthy_for = "0s", within = "1m" }
-task.main = { command = 'echo $$ >/run/service; exec sleep 1000', cpus = 0.5, memory = "64MiB" }
+task.main = { command = 'exec sleep 1001', cpus = 0.5, memory = "64MiB", processes = 20 }
 END
 # What the host offers must not depend on how busy it is.
 mkdir -p /etc/systemd/system/covey-agent.service.d
-printf '[Service]\nEnvironment=COVEY_RESOURCE=cpus=1,memory=1GB\n' >/etc/systemd/system/covey-agent.service.d/room.conf
+printf '[Service]\nEnvironment=COVEY_RESOURCE=cpus=1,memory=1GB COVEY_RECLAIM_AFTER=1s\n' >/etc/systemd/system/covey-agent.service.d/room.conf
 systemctl daemon-reload
 systemctl restart covey-agent
 covey deploy /run/service.toml
-cgroup_of service cpu
-pid=$(cat /run/service)
+until pid=$(pgrep -fx 'sleep 1001'); do sleep 0.2; done
+echo "$pid" >/run/service
 systemctl restart covey-agent
 until covey ping -w vm; do sleep 0.5; done
 kill -0 "$pid"
 check "$(cgroup_of service memory)" memory.max memory.limit_in_bytes $((64 << 20))
 check "$(cgroup_of service cpu)" cpu.weight none 50 || check "$(cgroup_of service cpu)" none cpu.shares 512
+check "$(cgroup_of service pids)" pids.max none 20
+[ "$(readlink "/proc/$pid/ns/pid")" != "$(readlink /proc/1/ns/pid)" ]
+grep 'Seccomp:.2' "/proc/$pid/status"
+
+# A batch borrows the CPU that the service has reserved and does not use, in a cgroup that yields to all else.
+covey batch -a --name borrower --cpus 0.8 --detach -- 'exec sleep 1003'
+until pgrep -fx 'sleep 1003' >/run/borrower; do sleep 0.2; done
+check "$(cgroup_of borrower cpu)/.." cpu.idle none 1
+systemctl daemon-reload
+check "$(cgroup_of borrower cpu)/.." cpu.idle none 1
+covey workload stop borrower
 covey workload stop service
+
+# A task that outgrows its own limit has failed, and has not been evicted.
+covey batch -a --memory 32MiB --retries 0 -- 'head -c 200000000 /dev/zero | tail' 2>&1 | grep 'out of memory'
 
 echo 'all checks passed'

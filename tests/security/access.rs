@@ -68,13 +68,18 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
         "/v1/syncs",
         "/v1/workloads",
         "/v1/discovery",
+        "/v1/secrets",
+        "/v1/quotas",
         "/v1/stats",
         "/v1/stats/results",
     ];
     for (method, route) in covey_master::routes() {
         let path = route.replace("{id}", id.trim()).replace("{host}", "h1").replace("{*path}", "a");
         let path = path.replace("workloads/{name}", "workloads/secret");
-        let path = path.replace("groups/{name}", "groups/secret").replace("{name}", "admin");
+        let path = path
+            .replace("groups/{name}", "groups/secret")
+            .replace("{name}", "admin")
+            .replace("{user}/{priority}", "admin/production");
         let is_about_a_name = ["/versions", "/share"].iter().any(|it| route.ends_with(it));
         let artifact = if is_about_a_name { "secret" } else { "secret:1" };
         let path = path
@@ -86,7 +91,7 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
         let (status, body) = curl(&fleet, &token, &method, &path);
         let expected = match route {
             "/v1/jobs" | "/v1/schedules" | "/v1/groups" | "/v1/users" | "/v1/rules"
-            | "/v1/syncs" | "/v1/workloads"
+            | "/v1/syncs" | "/v1/workloads" | "/v1/quotas"
                 if method == "POST" =>
             {
                 403

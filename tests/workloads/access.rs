@@ -9,6 +9,7 @@ fn a_deploy_needs_the_right_on_its_hosts_and_a_name_has_one_owner() {
     fleet.add_user("bob", &["--hosts", "h*", "--as", "*", "--can", "exec"]);
     fleet.add_user("cy", &["--hosts", "h*", "--as", "*", "--can", "deploy"]);
     fleet.write_workload("w", "count = 2", SLEEP, "");
+    fleet.covey("quota set ann --priority production").exits(0);
     fleet.run_as("bob", &["deploy", "w.toml"]).refuses("deploy");
     fleet.run_as("ann", &["deploy", "w.toml"]).exits(0);
     fleet.covey("workload scale w 3 --wait").exits(0);
@@ -33,6 +34,7 @@ fn an_approver_sees_the_change_before_anything_starts() {
     fleet.add_user("ann", &["--hosts", "h1", "--as", "*", "--can", "deploy", "--needs-approval"]);
     fleet.add_user("bob", &["--hosts", "h1", "--can", "approve"]);
     fleet.write_workload("w", "", SLEEP, "");
+    fleet.covey("quota set ann --priority production").exits(0);
     let deploy = fleet.spawn_as("ann", &["deploy", "w.toml"]);
     let pending =
         wait_for("the request", || fleet.run_as("bob", &["job", "pending", "--json"]).json().pop());

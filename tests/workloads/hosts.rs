@@ -35,7 +35,7 @@ fn an_exclusive_instance_has_ended_before_the_next_starts_across_a_partition() {
     let folder = network.folder.path().display();
     let file = format!(
         "name = 'db'\nhosts = 'h*'\nexclusive = true\nlost_after = '4s'\nupdate.healthy_for = '0s'\n[task.main]\n\
-         command = 'cd {folder}; trap \"\" TERM; flock -n lock sh -c \"echo $COVEY_HOST >>hosts; sleep 1000\"; touch clash'"
+         volumes = ['{folder}']\ncommand = 'cd {folder}; trap \"\" TERM; flock -n lock sh -c \"echo $COVEY_HOST >>hosts; sleep 1000\"; touch clash'"
     );
     fs::write(network.folder.path().join("db.toml"), file).unwrap();
     network.run(&["deploy", "db.toml"]).exits(0);

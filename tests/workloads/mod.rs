@@ -1,13 +1,18 @@
-//! Services and system workloads.
+//! Services, system workloads and batches.
 
 mod access;
+mod batches;
 mod hosts;
 mod names;
 mod placement;
 mod running;
+mod sandbox;
+mod secrets;
+mod sharing;
 mod updates;
 
 use std::fs;
+use std::path::Path;
 
 use serde_json::Value;
 
@@ -33,13 +38,29 @@ impl Fleet {
         self.restart_agent(host, &[&room, flags].concat());
     }
 
+    /// Like [`Self::offering`]. Preemptible tasks get no CPU time that anything beside them wants, as other tests do, so
+    /// each agent has a cgroup of its own where that is possible.
+    fn for_batches(hosts: u8, flags: &[&str]) -> Self {
+        let fleet = Self::offering(hosts, flags);
+        (1..=hosts).for_each(|host| give_own_cgroup(fleet.agent_process(host)));
+        fleet
+    }
+
+    /// Runs `covey batch` on all hosts, with these flags.
+    #[track_caller]
+    fn batch(&self, flags: &str, command: &str) -> Ended {
+        self.run(&batch_words(flags, command))
+    }
+
     /// Writes `NAME.toml`. `top` has keys of the workload, `task` those of its one task, and `update` those of its update.
+    /// A task that uses `$FLEET`, the fleet's folder, has no sandbox.
     fn write_workload(&self, name: &str, top: &str, task: &str, update: &str) {
         let hosts = if top.contains("hosts =") { "" } else { "hosts = 'h*'" };
         let gate = if update.contains("healthy_for") { "" } else { "healthy_for = '200ms'" };
         let folder = self.path("").display().to_string();
+        let isolation = if task.contains("$FLEET") { "isolation = 'none'" } else { "" };
         let text = format!(
-            "name = '{name}'\n{hosts}\n{top}\n[task.main]\nenv.FLEET = '{folder}'\n{task}\n[update]\n{gate}\n{update}"
+            "name = '{name}'\n{hosts}\n{top}\n[task.main]\nenv.FLEET = '{folder}'\n{isolation}\n{task}\n[update]\n{gate}\n{update}"
         );
         fs::write(self.path(&format!("{name}.toml")), text).unwrap();
     }
@@ -92,4 +113,35 @@ impl Fleet {
 #[track_caller]
 fn wait_until_dead(pid: &str) {
     wait_for("a task to end", || (!is_alive(pid)).then_some(()));
+}
+
+fn batch_words<'a>(flags: &'a str, command: &'a str) -> Vec<&'a str> {
+    ["batch", "-a"].into_iter().chain(flags.split_whitespace()).chain(["--", command]).collect()
+}
+
+/// The lines that a batch's instances have printed, without their labels.
+fn printed(ended: &Ended) -> Vec<&str> {
+    ended.stdout.lines().filter_map(|line| Some(line.split_once(" main: ")?.1)).collect()
+}
+
+/// Moves a process to a new cgroup in v1's hierarchy for the CPU, and removes those of processes that have ended.
+fn give_own_cgroup(process: &Process) {
+    fn remove(folder: &Path) {
+        fs::read_dir(folder).into_iter().flatten().flatten().for_each(|it| remove(&it.path()));
+        _ = fs::remove_dir(folder);
+    }
+    let (parent, prefix) = (Path::new("/sys/fs/cgroup/cpu"), "covey-test-");
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        if entry
+            .file_name()
+            .to_string_lossy()
+            .strip_prefix(prefix)
+            .is_some_and(|pid| !is_alive(pid))
+        {
+            remove(&entry.path());
+        }
+    }
+    let folder = parent.join(format!("{prefix}{}", process.id()));
+    _ = fs::create_dir(&folder)
+        .and_then(|()| fs::write(folder.join("cgroup.procs"), process.id().to_string()));
 }

@@ -15,7 +15,7 @@ fn a_files_mistakes_are_named_with_their_lines_and_nothing_changes() {
     assert_says(&refused.stderr, "w.toml:6: task.a.memory: ");
     fleet
         .deploy("w", "", "command = 'x'\nartifact = 'none:1'")
-        .refuses("w.toml:7: task.main.artifact");
+        .refuses("w.toml:8: task.main.artifact");
     fleet.deploy("w", "hosts = 'h9'", SLEEP).refuses("h9");
     assert_eq!(fleet.covey("workload list --json").exits(0).stdout, "");
 }
@@ -27,7 +27,7 @@ fn a_change_that_needs_no_restart_causes_none_and_a_dry_run_changes_nothing() {
     let first = fleet.pids(2);
     assert_says(&fleet.covey("deploy w.toml").exits(0).stderr, "nothing changes");
 
-    fleet.write_workload("w", "count = 3\npriority = 'batch'", SLEEP, "");
+    fleet.write_workload("w", "count = 3\nlost_after = '2m'", SLEEP, "");
     let plan = fleet.covey("deploy w.toml --dry-run").exits(0).stdout;
     for part in ["version 2, and would restart nothing", "count = 2 -> 3", "keep running", "start"]
     {

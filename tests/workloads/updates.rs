@@ -118,7 +118,7 @@ fn a_flow_deploys_and_fails_with_its_deploy() {
     assert_says(&flow.flow_outcome(), "rolled back");
     fleet
         .flow("deploy w.toml --param program=a?b", &["--check"])
-        .refuses("w.toml:6: task.main.command");
+        .refuses("w.toml:7: task.main.command");
     assert_eq!(fleet.shown("w", "version healthy"), "1 true");
 }
 

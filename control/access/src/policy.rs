@@ -273,6 +273,8 @@ mod tests {
             rules: Vec::new(),
             allow_dangerous,
             terminal: None,
+            stored_secrets: Default::default(),
+            beside: None,
         };
         policy
             .parse::<Policy>()

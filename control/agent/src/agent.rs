@@ -155,6 +155,7 @@ impl<K: Keys> Agent<K> {
                 Timer::Instance(id) => self.workloads.handle_instance_due(cx, id),
                 Timer::Report => self.workloads.report(cx),
                 Timer::Lease => self.workloads.ask_for_lease(cx),
+                Timer::Measure => self.workloads.measure(cx),
             }
         }
     }
@@ -224,8 +225,8 @@ impl<K: Keys> Agent<K> {
                 cx.session.handle_uplink_config(config);
             }
 
-            Down::ContentKey { job, key, labels } => {
-                self.admission.handle_content_key(ContentKey { job, key, labels });
+            Down::ContentKey { job, key, labels, secrets } => {
+                self.admission.handle_content_key(ContentKey { job, key, labels, secrets });
             }
             Down::EncryptedStart { job, frame, tag } => {
                 if let Some(start) = self.admission.decrypt_start(cx, job, &frame, &tag) {

@@ -6,6 +6,7 @@ use covey_access::Policy;
 use covey_spec::Capabilities;
 use covey_types::HostId;
 use covey_wire::{Grant, HostSecret, JournalPage};
+use covey_workload::Reclaiming;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -34,6 +35,7 @@ pub struct Config {
     pub is_on_trial: bool,
     /// How many units of each named resource the host offers to workloads.
     pub named_resources: BTreeMap<String, u32>,
+    pub reclaiming: Reclaiming,
     /// The agent serves DNS, and so needs every endpoint.
     pub watches_names: bool,
 }
@@ -56,6 +58,7 @@ impl Config {
             can_upgrade: true,
             is_on_trial: false,
             named_resources: BTreeMap::new(),
+            reclaiming: Reclaiming::default(),
             watches_names: false,
         }
     }

@@ -70,5 +70,6 @@ pub use journal::{
 pub use master_clock::MasterClock;
 pub use session::{HostFacts, LinkInfo};
 pub use workloads::{
-    StoredInstance, StoredWorkloads, TaskEvent, TaskId, TaskStart, WorkloadEffect, WorkloadEvent,
+    InstanceEnd, Measurement, StoredInstance, StoredWorkloads, TaskEvent, TaskId, TaskSample,
+    TaskStart, WorkloadEffect, WorkloadEvent,
 };

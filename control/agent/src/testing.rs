@@ -54,6 +54,8 @@ pub(crate) fn exec() -> Operation {
         rules: Vec::new(),
         allow_dangerous: false,
         terminal: None,
+        stored_secrets: Default::default(),
+        beside: None,
     })
 }
 

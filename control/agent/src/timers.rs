@@ -18,6 +18,8 @@ pub(crate) enum Timer {
     /// Instances' statuses have changed.
     Report,
     Lease,
+    /// What the running tasks use is to be measured.
+    Measure,
 }
 
 #[derive(Default)]

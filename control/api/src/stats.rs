@@ -2,7 +2,7 @@
 
 use covey_report::HostResult;
 use covey_spec::JobKind;
-pub use covey_stats::{FailingHost, Figures, Headroom, Named, Stats, Trend};
+pub use covey_stats::{Amounts, Capacity, FailingHost, Figures, Headroom, Named, Stats, Trend};
 use covey_types::JobId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

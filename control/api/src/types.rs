@@ -116,6 +116,9 @@ pub struct HostInfo {
     pub version: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub facts: BTreeMap<String, String>,
+    /// Absent if the host takes no workloads.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<crate::Capacity>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -9,6 +9,8 @@ use covey_workload::{Difference, InstanceReason, InstanceState, Kind, Ports, Pri
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::{Amounts, BatchProgress};
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DeployRequest {
@@ -23,12 +25,16 @@ pub struct DeployRequest {
     /// Its commands run even if a rule for dangerous commands blocks them.
     #[serde(default)]
     pub allow_dangerous: bool,
+    /// Its instances are replaced, or a batch is run afresh, even if the file has not changed.
+    #[serde(default)]
+    pub restart: bool,
 }
 
 /// What a change of a workload has begun or, in a dry run, would.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Deployed {
     pub name: String,
+    pub kind: Kind,
     pub version: u32,
     /// False if the workload already was as asked.
     pub changed: bool,
@@ -38,6 +44,9 @@ pub struct Deployed {
     /// Only a dry run has these.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub placements: Vec<PlannedInstance>,
+    /// The instances of lower bands that those placements would preempt.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub preemptions: Vec<PlannedPreemption>,
     /// Present if a dry run finds no host for some instance.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub why: Option<Why>,
@@ -53,10 +62,20 @@ pub struct PlannedInstance {
     pub action: PlannedAction,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PlannedPreemption {
+    pub workload: String,
+    pub index: u32,
+    pub host: String,
+    pub priority: Priority,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PlannedAction {
     Keep,
+    /// A batch's index that has finished or failed, and is not run again.
+    Skip,
     Start,
     /// The new instance is healthy before the old one stops.
     Replace,
@@ -106,6 +125,22 @@ pub struct WorkloadInfo {
     pub unconfirmed: u32,
     /// The last version that a user has made.
     pub newest: VersionInfo,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch: Option<BatchProgress>,
+    /// One for each task whose use has been measured.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub suggestions: Vec<Suggestion>,
+}
+
+/// What a task might ask for, to judge by what it has used.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Suggestion {
+    pub task: String,
+    pub requested: Amounts,
+    /// The most that any instance has used since `since`. CPUs are a mean over a minute.
+    pub peak: Amounts,
+    pub since: String,
+    pub suggested: Amounts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -118,8 +153,12 @@ pub enum WorkloadState {
     RollingBack,
     /// Its version has been healthy, and some instance is not now.
     Degraded,
-    /// Its version did not become healthy, and there was none to go back to. It goes on trying.
+    /// Its version did not become healthy, and there was none to go back to. It goes on trying. A batch has ended, and some index has failed.
     Failed,
+    /// A batch that has not ended.
+    Running,
+    /// A batch whose every index has finished.
+    Finished,
     Stopping,
     Stopped,
 }
@@ -145,6 +184,9 @@ pub enum VersionState {
     Failed,
     RolledBack,
     Superseded,
+    /// These two are a batch's.
+    Running,
+    Finished,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -217,6 +259,10 @@ pub struct LogLine {
     pub index: u32,
     pub host: String,
     pub task: String,
+    /// The instance's id. With `task` and `end_offset`, it tells a line that has been read before.
+    pub instance: JobId,
+    /// Where the line ends in the task's log.
+    pub end_offset: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub line: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -232,7 +278,10 @@ impl WorkloadInfo {
                 "version {} of {name} has taken the place of version {version}",
                 newest.version
             ))),
-            WorkloadState::Updating | WorkloadState::Paused | WorkloadState::RollingBack => None,
+            WorkloadState::Updating
+            | WorkloadState::Paused
+            | WorkloadState::RollingBack
+            | WorkloadState::Running => None,
             _ if self.version != version => {
                 let error = newest.error.as_deref().unwrap_or_default();
                 Some(Err(format!(
@@ -240,7 +289,7 @@ impl WorkloadInfo {
                     self.summary()
                 )))
             }
-            WorkloadState::Healthy => Some(Ok(())),
+            WorkloadState::Healthy | WorkloadState::Finished => Some(Ok(())),
             WorkloadState::Degraded
             | WorkloadState::Failed
             | WorkloadState::Stopping
@@ -248,10 +297,19 @@ impl WorkloadInfo {
         }
     }
 
-    /// How the workload stands, in words.
+    /// How the workload stands, in words. A batch has a further line for each cause of failure.
     pub fn summary(&self) -> String {
         let Self { name, version, healthy, count, .. } = self;
         let note = self.note.as_ref().map(|note| format!("; {note}")).unwrap_or_default();
+        if let Some(batch) = &self.batch {
+            let verb = if matches!(self.state, WorkloadState::Finished | WorkloadState::Failed) {
+                "has"
+            } else {
+                "is"
+            };
+            let failures = String::from_iter(batch.failures.iter().map(|it| format!("\n  {it}")));
+            return format!("{name} {verb} {}: {batch}{note}{failures}", self.state);
+        }
         let state = match self.state {
             WorkloadState::Stopping | WorkloadState::Stopped => {
                 return format!("{name} is {}{note}", self.state);

@@ -102,6 +102,7 @@ impl ExecArgs {
         let mut request = ExecRequest {
             cwd: exec.cwd,
             env: exec.env.into_iter().collect(),
+            stored_secrets: self.job.stored_secrets().cloned().collect(),
             ok_codes: Some(exec.ok_codes).filter(|codes| !codes.is_empty()),
             cpus: exec.cpus,
             memory_bytes: exec.memory,

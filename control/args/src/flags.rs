@@ -71,8 +71,8 @@ pub struct JobFlags {
     /// Read that password from a file
     #[arg(long, value_name = "FILE")]
     pub password_file: Option<PathBuf>,
-    /// Set a command's variable from a file. It travels sealed, and is masked in output
-    #[arg(long, value_name = "NAME=@FILE")]
+    /// Set a command's variable from your stored secret of that name, or from a file. It travels sealed, and is masked in output
+    #[arg(long, value_name = "NAME[=@FILE]")]
     pub secret: Vec<String>,
     /// A repeat with the same key attaches to the first job
     #[arg(long, value_name = "KEY")]
@@ -92,6 +92,18 @@ pub struct JobFlags {
     /// Do not ask before changing more than 100 hosts
     #[arg(long)]
     pub yes: bool,
+}
+
+impl JobFlags {
+    /// The words of `--secret` that name stored secrets.
+    pub fn stored_secrets(&self) -> impl Iterator<Item = &String> {
+        self.secret.iter().filter(|word| !word.contains('='))
+    }
+
+    /// The other words of `--secret`, which should be like `NAME=@FILE`.
+    pub fn sealed_secrets(&self) -> impl Iterator<Item = &String> {
+        self.secret.iter().filter(|word| word.contains('='))
+    }
 }
 
 #[derive(Args, Clone, Debug)]

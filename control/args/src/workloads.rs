@@ -12,6 +12,9 @@ pub struct DeployArgs {
     /// Run its commands even if a rule for dangerous commands blocks them
     #[arg(long)]
     pub allow_dangerous: bool,
+    /// Replace its instances, or run a batch afresh, even if the file has not changed
+    #[arg(long)]
+    pub restart: bool,
 }
 
 fn parse_param(text: &str) -> Result<(String, String), &'static str> {

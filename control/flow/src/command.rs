@@ -67,6 +67,7 @@ pub enum StepAction {
         file: String,
         params: BTreeMap<String, String>,
         allow_dangerous: bool,
+        restart: bool,
     },
 }
 
@@ -177,7 +178,7 @@ impl Command {
                 Default::default()
             }
             Verb::Deploy => {
-                let DeployArgs { file, params, allow_dangerous } =
+                let DeployArgs { file, params, allow_dangerous, restart } =
                     DeployArgs::from_arg_matches(&matches).map_err(explain)?;
                 if self.operands.iter().any(|word| !fill::names(&word.text).is_empty()) {
                     return Err(self.refuse("the file is read before the flow starts, so its name takes no {value}; use --param"));
@@ -187,6 +188,7 @@ impl Command {
                     file,
                     params: params.into_iter().collect(),
                     allow_dangerous,
+                    restart,
                 });
                 Default::default()
             }
@@ -334,9 +336,9 @@ impl Command {
         }
         sealed.password &= !matches!(self.kind, None | Some(JobKind::Ping));
         sealed.password |= flags.ask_password || flags.password_file.is_some();
-        for secret in &flags.secret {
+        for secret in flags.sealed_secrets() {
             let Some((name, _)) = secret.split_once("=@") else {
-                let hint = "write --secret NAME=@FILE";
+                let hint = "write --secret NAME for a stored one, or --secret NAME=@FILE";
                 return Err(fault("a secret cannot be written in a flow", hint).at(self.at));
             };
             sealed.secrets.insert(name.into());
@@ -437,6 +439,7 @@ pub(crate) fn fill_option(id: &str, word: &Word, lookup: Lookup) -> Result<Strin
             check_filter(&rules, "it takes a glob, like '*.tmp'")?;
             Ok(rule)
         }
+        "secret" if !text.contains(['=', '{']) => Ok(text.into()),
         "env" | "secret" | "filters" | "params" => {
             let value_at = text
                 .find(['=', '<', '>'])

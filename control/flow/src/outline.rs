@@ -104,7 +104,7 @@ impl Flow {
                 }
                 None if step_request.request.sealed.is_some() => (
                     "has a password or a secret, which the client seals",
-                    "keep it in a file on the hosts",
+                    "store it by `covey secret set`, and write --secret NAME",
                 ),
                 None => return None,
             };

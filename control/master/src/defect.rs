@@ -36,6 +36,12 @@ pub enum Defect {
     IgnoresLeases,
     /// A new instance counts as proven at once. An update takes down more than it may.
     SkipsHealthGate,
+    /// A deploy is admitted whatever its user's quota.
+    IgnoresQuotas,
+    /// The oldest instance on a host is preempted, whatever its band.
+    PreemptsAnyBand,
+    /// A preempted index is not queued again. Its batch never ends.
+    ForgetsPreempted,
 }
 
 /// The defect that has been planted, if any. Without the feature `defects` there can be none.

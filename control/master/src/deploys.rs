@@ -6,14 +6,18 @@ use covey_access::{Ability, is_user_name};
 use covey_api_types::{DeployRequest, Deployed, WorkloadInfo, WorkloadState};
 use covey_hosts::Selection;
 use covey_report::ProblemCode;
-use covey_spec::shorten;
+use covey_spec::{Program, shorten};
 use covey_types::HostId;
-use covey_workload::{Difference, Kind, MAX_COUNT, Mistake, ParsedFile, WorkloadSpec, parse_file};
+use covey_workload::{
+    Difference, Kind, MAX_COUNT, Mistake, ParsedFile, TaskSpec, WorkloadSpec, parse_file,
+};
 
 use crate::api::{AuditAction, Caller, WorkloadControl};
 use crate::error::ApiError;
 use crate::hosts::{Selector, Viewer, is_changing_fact};
-use crate::store::{AuditedHosts, NewVersion, VersionOutcome, VersionRecord, WorkloadChange};
+use crate::store::{
+    AuditedHosts, NewVersion, Reruns, VersionOutcome, VersionRecord, WorkloadChange,
+};
 use crate::submit::{JobEnv, check_program};
 use crate::workloads::{Workload, WorkloadView};
 
@@ -58,24 +62,44 @@ pub(crate) fn read(
         refuse("user", ApiError::invalid(format!("{user:?} is not a user name")));
     }
     for (name, task) in &mut spec.instance.tasks {
-        match task.artifact.as_ref().map(|it| env.artifacts.catalog.find(&caller.user, it)) {
-            Some(Ok(record)) => task.artifact = Some(record.reference()),
-            Some(Err(error)) => refuse(&format!("task.{name}.artifact"), error),
-            None => {}
+        let root = task.sandbox.as_mut().and_then(|it| it.root.as_mut());
+        for (key, reference) in [("artifact", task.artifact.as_mut()), ("root", root)] {
+            let Some(reference) = reference else { continue };
+            match env.artifacts.catalog.find(&caller.user, reference) {
+                Ok(record) if key == "root" && !record.is_folder() => {
+                    refuse(
+                        &format!("task.{name}.root"),
+                        ApiError::invalid(format!(
+                            "{reference} is a file, and a root is a folder or an image"
+                        )),
+                    );
+                }
+                Ok(record) => *reference = record.reference(),
+                Err(error) => refuse(&format!("task.{name}.{key}"), error),
+            }
         }
+        if let Err(error) = env.access.secrets.check(caller.name(), &task.secrets) {
+            refuse(&format!("task.{name}.secrets"), error);
+        }
+    }
+    match reservation_of(env, caller, &spec) {
+        Ok(Some(reservation)) => spec.instance.priority = reservation.instance.priority,
+        Ok(None) => {}
+        Err(error) => refuse("inside", error),
     }
     if let Some(error) = errors.into_iter().reduce(|all, next| all.followed_by(&next)) {
         return Err(error);
     }
     spec.instance.user =
         spec.instance.user.or_else(|| viewer.scope.default_user(Ability::Deploy).map(Into::into));
-    let follows = env.workloads.named(&spec.name).map(|it| it.record().current);
+    let follows = env.workloads.catalog.named(&spec.name).map(|it| it.record().current);
     Ok(WorkloadChange::Version(
         NewVersion {
             spec,
             cause: "deploy".into(),
             allow_dangerous: request.allow_dangerous,
-            restarts: false,
+            restarts: request.restart,
+            reruns: None,
             deployer: None,
             follows,
         }
@@ -100,11 +124,34 @@ pub(crate) fn change_for(
         cause,
         allow_dangerous: old.allow_dangerous,
         restarts: false,
+        reruns: None,
         deployer: Some(old.deployer.clone()),
         follows: Some(current.number),
     };
+    let is_batch = current.spec.kind == Kind::Batch;
     let new = match control {
         WorkloadControl::Stop => return Ok(WorkloadChange::Stop { name }),
+        WorkloadControl::Retry if !is_batch => {
+            return Err(ApiError::invalid(format!(
+                "{name} is no batch; `covey workload restart` replaces its instances"
+            )));
+        }
+        WorkloadControl::Retry if workload.state() == WorkloadState::Finished => {
+            return Err(ApiError::conflict(format!(
+                "no index of {name} has failed; `covey workload restart` runs them all again"
+            )));
+        }
+        WorkloadControl::Retry => {
+            NewVersion { reruns: Some(Reruns::Failed), ..like(current, "retry".into()) }
+        }
+        WorkloadControl::Restart(Some(index))
+            if is_batch && index < current.spec.count && !workload.record().is_stopped =>
+        {
+            NewVersion {
+                reruns: Some(Reruns::Index(index)),
+                ..like(current, format!("restart of the index {index}"))
+            }
+        }
         WorkloadControl::Restart(Some(index)) => {
             return Ok(WorkloadChange::RestartInstance { name, index });
         }
@@ -165,7 +212,8 @@ pub(crate) fn check(
     if !caller.user.can(Ability::Deploy) {
         return Err(ApiError::forbidden(format!("{} lacks the right `deploy`", caller.name())));
     }
-    let known = env.workloads.named(name).map(|it| (it.record().clone(), it.spec().clone()));
+    let known =
+        env.workloads.catalog.named(name).map(|it| (it.record().clone(), it.spec().clone()));
     if let Some((record, _)) = known.as_ref().filter(|(record, _)| !caller.owns(&record.owner)) {
         return Err(ApiError::forbidden(format!(
             "the name {name} belongs to {}, who deployed it first",
@@ -190,6 +238,9 @@ pub(crate) fn check(
                     old.kind
                 )));
             }
+            if known.as_ref().is_some_and(|(_, old)| gives_up_room(old, &new.spec)) {
+                check_is_unused(env, name, "shrink or change its priority")?;
+            }
             let (answer, hosts) = check_version(env, caller, new, is_dry_run)?;
             let has_other_hosts = known.is_some_and(|(_, old)| {
                 old.constraints.selection() != new.spec.constraints.selection()
@@ -205,17 +256,22 @@ pub(crate) fn check(
             (answer, hosts, count.max(running_on.len()))
         }
         (_, None) => return Err(ApiError::not_found(format!("there is no workload named {name}"))),
-        (WorkloadChange::Stop { .. }, Some((record, _))) => (
-            Deployed {
-                name: name.into(),
-                version: record.current,
-                changed: !record.is_stopped,
-                ..Deployed::default()
-            },
-            Vec::new(),
-            running_on.len(),
-        ),
-        (&WorkloadChange::RestartInstance { index, .. }, Some((record, _))) => {
+        (WorkloadChange::Stop { .. }, Some((record, spec))) => {
+            check_is_unused(env, name, "be stopped")?;
+            let changed = !record.is_stopped && record.ended_at.is_none();
+            (
+                Deployed {
+                    name: name.into(),
+                    kind: spec.kind,
+                    version: record.current,
+                    changed,
+                    ..Deployed::default()
+                },
+                Vec::new(),
+                running_on.len(),
+            )
+        }
+        (&WorkloadChange::RestartInstance { index, .. }, Some((record, spec))) => {
             if !env.workloads.described(view, record.id).has_instance(index) {
                 return Err(ApiError::not_found(format!(
                     "{name} has no instance {index} on any host; see `covey workload show {name}`"
@@ -224,6 +280,7 @@ pub(crate) fn check(
             (
                 Deployed {
                     name: name.into(),
+                    kind: spec.kind,
                     version: record.current,
                     changed: true,
                     restarts: true,
@@ -250,7 +307,8 @@ pub(crate) fn apply(
     Checked { answer, hosts, .. }: Checked,
 ) -> Deployed {
     let view = WorkloadView { hosts: env.hosts, access: env.access, artifacts: env.artifacts };
-    let (name, id) = (change.name(), env.workloads.named(change.name()).map(|it| it.record().id));
+    let (name, id) =
+        (change.name(), env.workloads.catalog.named(change.name()).map(|it| it.record().id));
     let detail = match (change, id) {
         (WorkloadChange::Version(new), _) if answer.changed => {
             env.workloads.deploy(env.cx, view, caller.name(), new);
@@ -290,9 +348,10 @@ pub(crate) fn audited_differences(answer: &Deployed) -> String {
 }
 
 pub(crate) fn check_is_removable(workload: &Workload) -> Result<(), ApiError> {
-    let WorkloadInfo { name, state, unconfirmed, .. } = workload.describe();
+    let WorkloadInfo { name, kind, state, unconfirmed, .. } = workload.describe();
     match state {
-        WorkloadState::Stopped => Ok(()),
+        WorkloadState::Stopped | WorkloadState::Finished => Ok(()),
+        WorkloadState::Failed if kind == Kind::Batch => Ok(()),
         WorkloadState::Stopping if unconfirmed > 0 => Ok(()),
         state => Err(ApiError::conflict(format!(
             "{name} is {state}; first run `covey workload stop {name}`"
@@ -324,9 +383,9 @@ fn check_version(
     is_dry_run: bool,
 ) -> Result<(Deployed, Vec<HostId>), ApiError> {
     let (spec, viewer) = (&new.spec, Viewer::new(caller, &env.hosts.registry));
-    let is_new = env.workloads.named(&spec.name).is_none();
+    let is_new = env.workloads.catalog.named(&spec.name).is_none();
     if is_new
-        && env.workloads.iter().filter(|it| it.record().owner == caller.name()).count()
+        && env.workloads.catalog.iter().filter(|it| it.record().owner == caller.name()).count()
             >= MAX_WORKLOADS_EACH
     {
         return Err(ApiError::over_quota(format!(
@@ -358,12 +417,72 @@ fn check_version(
         warnings.extend(check_program(env, &program, &[], new.allow_dangerous)?);
     }
     check_order(env, spec)?;
+    if reservation_of(env, caller, spec)?
+        .is_some_and(|it| it.instance.priority != spec.instance.priority)
+    {
+        return Err(ApiError::conflict(
+            "its reservation has another priority by now; deploy its file again",
+        ));
+    }
+    let has_command = |it: &TaskSpec| it.program != Program::Shell(String::new());
+    if spec.kind == Kind::Reservation && spec.instance.tasks.values().any(has_command) {
+        warnings.push("a reservation only holds room, so its command is not run".into());
+    }
     warnings.extend(warn_of_typos(env, spec, hosts.is_empty()));
     let view = WorkloadView { hosts: env.hosts, access: env.access, artifacts: env.artifacts };
     let is_shown = |host| viewer.scope.visible().is_none_or(|it| it.contains(&host));
-    let answer =
-        env.workloads.preview(env.cx, view, caller.name(), new, is_dry_run.then_some(&is_shown));
+    let answer = env.workloads.preview(
+        env.cx,
+        view,
+        caller.name(),
+        new,
+        hosts.len(),
+        is_dry_run.then_some(&is_shown),
+    )?;
     Ok((Deployed { warnings, ..answer }, hosts))
+}
+
+/// Returns the reservation that `inside` names, if an instance can use it.
+fn reservation_of<'a>(
+    env: &'a JobEnv,
+    caller: &Caller,
+    spec: &WorkloadSpec,
+) -> Result<Option<&'a WorkloadSpec>, ApiError> {
+    let Some(name) = &spec.instance.inside else { return Ok(None) };
+    let catalog = &env.workloads.catalog;
+    let owner = catalog.named(&spec.name).map_or(caller.name(), |it| &it.record().owner);
+    let found = catalog
+        .named(name)
+        .filter(|it| it.spec().kind == Kind::Reservation && it.record().owner == owner);
+    let reservation = found
+        .ok_or_else(|| ApiError::invalid(format!("{owner} has no reservation named {name}")))?;
+    let (wanted, held) = (spec.instance.resources(), reservation.spec().instance.resources());
+    if reservation.record().is_stopped {
+        Err(ApiError::conflict(format!("the reservation {name} is stopped")))
+    } else if !wanted.is_within(&held) {
+        Err(ApiError::invalid(format!(
+            "an instance asks for {wanted}, and {name} holds {held} on each host"
+        )))
+    } else {
+        Ok(Some(reservation.spec()))
+    }
+}
+
+fn gives_up_room(old: &WorkloadSpec, new: &WorkloadSpec) -> bool {
+    new.count < old.count
+        || new.instance.priority != old.instance.priority
+        || !old.instance.resources().is_within(&new.instance.resources())
+}
+
+/// What is inside a reservation counts against no quota, so it must not outlast the room that does.
+fn check_is_unused(env: &JobEnv, name: &str, change: &str) -> Result<(), ApiError> {
+    match env.workloads.catalog.inside(name).next() {
+        Some(user) => Err(ApiError::conflict(format!(
+            "{name} cannot {change} while {} runs inside it",
+            user.record().name
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn check_order(env: &JobEnv, spec: &WorkloadSpec) -> Result<(), ApiError> {
@@ -374,6 +493,7 @@ fn check_order(env: &JobEnv, spec: &WorkloadSpec) -> Result<(), ApiError> {
         }
         unvisited.extend(
             env.workloads
+                .catalog
                 .named(name)
                 .filter(|_| seen.insert(name))
                 .into_iter()
@@ -403,7 +523,7 @@ fn warn_of_typos(env: &JobEnv, spec: &WorkloadSpec, has_no_hosts: bool) -> Vec<S
     let others = spec
         .after
         .iter()
-        .filter(|name| env.workloads.named(name).is_none())
+        .filter(|name| env.workloads.catalog.named(name).is_none())
         .map(|name| format!("there is no workload named {name} yet"));
     keys.chain(others)
         .chain(has_no_hosts.then(|| "no host is in `hosts` and passes `where`".into()))

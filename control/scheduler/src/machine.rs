@@ -6,12 +6,18 @@ use covey_workload::{InstanceSpec, Offer, Resources};
 
 use crate::Rejection;
 
+const MILLICPUS_PER_SLOT: u64 = 100;
+/// A host whose CPUs are all taken still gets on with such a batch.
+const MIN_SLOTS: u64 = 4;
+
 /// What one instance takes of its host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Demand {
     pub resources: Resources,
     /// The ports whose numbers are fixed. The host chooses the others.
     pub ports: BTreeSet<u16>,
+    /// A batch's instance that asks for no CPUs takes a slot, or a host would start a whole batch at once.
+    pub slots: u32,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -24,12 +30,24 @@ pub struct Machine {
 
 impl Demand {
     pub fn of(spec: &InstanceSpec) -> Self {
-        Self { resources: spec.resources(), ports: spec.fixed_ports() }
+        let resources = spec.resources();
+        let slots = u32::from(spec.runs_once && resources.millicpus == 0);
+        Self { resources, ports: spec.fixed_ports(), slots }
+    }
+
+    /// Its resources, with a slot as the CPU that it stands for.
+    pub fn weight(&self) -> Resources {
+        let millicpus = self.resources.millicpus + u64::from(self.slots) * MILLICPUS_PER_SLOT;
+        Resources { millicpus, ..self.resources.clone() }
     }
 
     /// What this takes of a host on which it replaces `old`.
     pub fn beyond(&self, old: &Self) -> Self {
-        Self { resources: self.resources.beyond(&old.resources), ports: &self.ports - &old.ports }
+        Self {
+            resources: self.resources.beyond(&old.resources),
+            ports: &self.ports - &old.ports,
+            slots: self.slots,
+        }
     }
 }
 
@@ -40,7 +58,19 @@ impl Machine {
     pub fn promise(&mut self, demand: &Demand) {
         self.promised.resources.add(&demand.resources);
         self.promised.ports.extend(&demand.ports);
+        self.promised.slots += demand.slots;
         self.instances += 1;
+    }
+
+    /// Undoes [`Self::promise`].
+    pub(crate) fn withdraw(&mut self, demand: &Demand) {
+        let slots = self.promised.slots.saturating_sub(demand.slots);
+        self.promised = Demand { slots, ..self.promised.beyond(demand) };
+        self.instances = self.instances.saturating_sub(1);
+    }
+
+    pub(crate) fn offered_slots(&self) -> u64 {
+        (self.offer.resources.millicpus / MILLICPUS_PER_SLOT).max(MIN_SLOTS)
     }
 
     pub fn free(&self) -> Resources {
@@ -68,7 +98,9 @@ impl Machine {
         if !has_room(offered.memory_bytes, promised.memory_bytes, wanted.memory_bytes) {
             return Err(Rejection::Lacks("memory".into()));
         }
-        if !has_room(offered.millicpus, promised.millicpus, wanted.millicpus) {
+        if !has_room(offered.millicpus, promised.millicpus, wanted.millicpus)
+            || !has_room(self.offered_slots(), self.promised.slots.into(), demand.slots.into())
+        {
             return Err(Rejection::Lacks("CPU".into()));
         }
         match demand.ports.intersection(&self.promised.ports).next() {

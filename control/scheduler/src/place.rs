@@ -1,7 +1,8 @@
 //! Chooses hosts for any number of equal instances, in one evaluation of each host.
 //!
 //! A host is chosen by these, in order: the fewest of the workload's instances in its domains, the fewest preferences
-//! missed, the fewest of those instances on the host itself, its score, and whether it holds the artifacts.
+//! missed, the fewest of those instances on the host itself, the fewest bands preempted, its score,
+//! and whether it holds the artifacts.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -9,7 +10,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use covey_types::HostId;
 
 use crate::score::score;
-use crate::{Demand, Machine};
+use crate::{Demand, FreeRoom, Machine};
 
 /// A request that may sample stops at this many hosts that fit, and twice as many as it has instances.
 const SAMPLE_HOSTS: usize = 2000;
@@ -21,11 +22,23 @@ pub struct Request<'a> {
     pub instances_by_domain: Vec<BTreeMap<&'a str, u32>>,
     /// The candidates come in a random order, and it has no spread or preference that a sample could miss.
     pub may_sample: bool,
+    pub stacking: Stacking,
+}
+
+/// When a host gets more than one of a workload's instances.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stacking {
+    Never,
+    /// Once every host that fits has as many, even if that takes a preemption.
+    Last,
+    /// Like [`Self::Last`], but nothing is preempted while any host has free room.
+    BeforePreempting,
 }
 
 pub struct Candidate<'a> {
     pub host: HostId,
     pub machine: &'a Machine,
+    pub free_room: FreeRoom,
     /// The host's value of each key that the workload is spread over.
     pub domains: Vec<&'a str>,
     pub missed_preferences: u32,
@@ -44,7 +57,10 @@ struct Fitting<'a> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     missed_preferences: u32,
+    /// The same as `bands_preempted` if that counts for more than `siblings`, and else zero.
+    avoidable_preemptions: usize,
     siblings: u32,
+    bands_preempted: usize,
     score: i64,
     lacks_artifacts: bool,
     instances: u32,
@@ -63,16 +79,21 @@ pub fn place<'a>(
     mut request: Request<'a>,
     candidates: impl Iterator<Item = Candidate<'a>>,
 ) -> Vec<HostId> {
-    let demand = request.demand;
+    let Request { demand, stacking, .. } = request;
     let most = if request.may_sample { SAMPLE_HOSTS + 2 * request.count } else { usize::MAX };
     let fit = |candidate: Candidate<'a>| {
-        Some(Fitting { room: candidate.machine.room_for(demand).ok()?, candidate, placed: 0 })
+        let room = match (stacking, candidate.machine.room_for(demand).ok()?) {
+            (Stacking::Never, _) if candidate.siblings > 0 => return None,
+            (Stacking::Never, _) => 1,
+            (_, room) => room,
+        };
+        Some(Fitting { room, candidate, placed: 0 })
     };
     let mut hosts = Vec::from_iter(candidates.filter_map(fit).take(most));
 
     let mut by_domains = BTreeMap::<_, BinaryHeap<_>>::new();
     for (position, host) in hosts.iter_mut().enumerate() {
-        let rank = host.rank(demand, position);
+        let rank = host.rank(demand, stacking, position);
         by_domains
             .entry(std::mem::take(&mut host.candidate.domains))
             .or_default()
@@ -96,7 +117,8 @@ pub fn place<'a>(
             host.placed += 1;
             group.ranks.pop();
             group.ranks.extend(
-                (host.placed < host.room).then(|| Reverse(host.rank(demand, rank.position))),
+                (host.placed < host.room)
+                    .then(|| Reverse(host.rank(demand, stacking, rank.position))),
             );
             for (counts, domain) in request.instances_by_domain.iter_mut().zip(&group.domains) {
                 *counts.entry(domain).or_default() += 1;
@@ -108,11 +130,18 @@ pub fn place<'a>(
 }
 
 impl Fitting<'_> {
-    fn rank(&self, demand: &Demand, position: usize) -> Rank {
+    fn rank(&self, demand: &Demand, stacking: Stacking, position: usize) -> Rank {
         let Candidate { machine, missed_preferences, siblings, has_artifacts, .. } = self.candidate;
         let is_free_of_cost = demand.resources == Default::default();
+        let bands_preempted = self.candidate.free_room.bands_preempted(self.placed);
         Rank {
             missed_preferences,
+            avoidable_preemptions: if stacking == Stacking::BeforePreempting {
+                bands_preempted
+            } else {
+                0
+            },
+            bands_preempted,
             siblings: siblings + self.placed,
             score: if is_free_of_cost { 0 } else { score(machine, &demand.resources, self.placed) },
             lacks_artifacts: !has_artifacts,
@@ -149,6 +178,7 @@ mod tests {
         let candidates = machines.iter().enumerate().map(|(at, machine)| Candidate {
             host: HostId(at as u32),
             machine,
+            free_room: FreeRoom::UNLIMITED,
             domains: Vec::from_iter(lower.get(at..=at)),
             missed_preferences: u32::from(lower.get(at..=at) != racks.get(at..=at)),
             siblings: 0,
@@ -160,6 +190,7 @@ mod tests {
                 count,
                 instances_by_domain: vec![BTreeMap::new()],
                 may_sample: false,
+                stacking: Stacking::Last,
             },
             candidates,
         );

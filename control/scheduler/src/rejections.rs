@@ -21,6 +21,14 @@ pub enum Rejection {
     /// The instance that is to be moved keeps failing there.
     HasFailed,
     NoCgroups,
+    NoSandbox,
+    NoReservation,
+    /// A reservation has one instance on a host.
+    HasInstance,
+    /// It has just evicted an instance.
+    ShortOfMemory,
+    /// Its room goes to a batch that smaller ones have passed.
+    HeldForLarger,
     Lacks(String),
     PortTaken(u16),
     TooManyInstances,
@@ -72,9 +80,13 @@ impl Rejection {
             Self::Drained => "drained",
             Self::Offline => "offline",
             Self::Unsupported | Self::NoCgroups => "unsupported",
+            Self::NoSandbox => "sandbox",
+            Self::NoReservation | Self::HasInstance => "reservation",
             Self::Policy => "policy",
             Self::HasFailed => "failed",
-            Self::Lacks(_) | Self::TooManyInstances => "resources",
+            Self::Lacks(_) | Self::TooManyInstances | Self::ShortOfMemory | Self::HeldForLarger => {
+                "resources"
+            }
             Self::PortTaken(_) => "port",
         }
     }
@@ -95,7 +107,12 @@ impl fmt::Display for Rejection {
             Self::Policy => f.write_str("the host's policy refuses it"),
             Self::HasFailed => f.write_str("the instance keeps failing there"),
             Self::NoCgroups => f.write_str("the agent has no cgroups with which to limit memory"),
-            Self::Lacks(resource) => write!(f, "too little free {resource}"),
+            Self::NoSandbox => f.write_str("the agent cannot make a sandbox, and its fact `no_sandbox` says why; a task with isolation = \"none\" needs none"),
+            Self::NoReservation => f.write_str("the reservation of `inside` holds no room there"),
+            Self::HasInstance => f.write_str("the reservation holds room there already"),
+            Self::ShortOfMemory => f.write_str("it has just run short of memory"),
+            Self::HeldForLarger => f.write_str("it is being emptied for a larger instance of another batch"),
+Self::Lacks(resource) => write!(f, "too little free {resource}"),
             Self::PortTaken(port) => write!(f, "another instance has the port {port}"),
             Self::TooManyInstances => {
                 write!(f, "it has {} instances already", Machine::MAX_INSTANCES)

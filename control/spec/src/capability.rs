@@ -38,10 +38,12 @@ pub enum Capability {
     Artifacts,
     /// Running the instances of workloads.
     Workloads,
+    /// A command that gets secrets which the master keeps.
+    StoredSecrets,
 }
 
 impl Capability {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::DryRun,
         Self::RsyncExcludes,
         Self::Archive,
@@ -55,6 +57,7 @@ impl Capability {
         Self::Shell,
         Self::Artifacts,
         Self::Workloads,
+        Self::StoredSecrets,
     ];
 
     /// The name on the wire and in messages. It is signed, so it never changes.
@@ -73,6 +76,7 @@ impl Capability {
             Self::Shell => "shell",
             Self::Artifacts => "artifacts",
             Self::Workloads => "workloads",
+            Self::StoredSecrets => "stored_secrets",
         }
     }
 

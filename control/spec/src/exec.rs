@@ -1,6 +1,6 @@
 //! A command, as its hosts see it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,20 @@ pub struct Exec {
     /// The command runs on a terminal, and its stdout is that terminal's recording.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub terminal: Option<Terminal>,
+    /// The names of the submitter's stored secrets that it gets as variables.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub stored_secrets: BTreeSet<String>,
+    /// The command runs beside this task: in its sandbox, under its limits and with its variables.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub beside: Option<InstanceTask>,
+}
+
+/// A task of one of a workload's instances.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InstanceTask {
+    pub instance: covey_types::JobId,
+    /// Its place among the instance's tasks, in the order of their names.
+    pub number: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -189,7 +189,13 @@ impl Operation {
                 rules: _,
                 allow_dangerous: _,
                 terminal,
-            }) => required.extend_where([(terminal.is_some(), Capability::Shell)]),
+                stored_secrets,
+                beside,
+            }) => required.extend_where([
+                (terminal.is_some(), Capability::Shell),
+                (!stored_secrets.is_empty(), Capability::StoredSecrets),
+                (beside.is_some(), Capability::Workloads),
+            ]),
             Self::Upgrade(Upgrade { blake3: _, signature: _, healthy_ms: _ })
             | Self::Ping
             | Self::Unknown => {}

@@ -22,7 +22,8 @@ pub use artifact::{
 pub use capability::{Capabilities, Capability};
 pub use elf::ElfMachine;
 pub use exec::{
-    CpuPriority, Exec, ExecError, Limits, OutputBudget, Program, Script, Terminal, WindowSize,
+    CpuPriority, Exec, ExecError, InstanceTask, Limits, OutputBudget, Program, Script, Terminal,
+    WindowSize,
 };
 pub use job::{JobSpec, Operation};
 pub use pace::{Amount, Pace, PaceError, Pause};
@@ -34,7 +35,9 @@ pub use request::{
 };
 pub use rule::{Rule, RuleAction};
 pub use script::{Runner, ScriptError, clean_script, script_needs_cleaning};
-pub use secrets::{JobSecrets, SecretString, SecretsError, SecretsSummary, binding_of};
+pub use secrets::{
+    JobSecrets, SecretString, SecretsError, SecretsSummary, binding_of, check_secret_name,
+};
 pub use template::{PathTemplate, PathVariables, TemplateError};
 pub use transfer::{
     Endpoint, Pull, Push, ReadOptions, STANDARD_STREAM, WriteOptions, WriteOptionsError, has_drive,

@@ -75,7 +75,12 @@ impl Platform {
 
 impl Manifest {
     pub fn blobs(&self) -> impl Iterator<Item = &Descriptor> {
-        self.config.iter().chain(self.layers.iter().flatten())
+        self.config.iter().chain(self.layers())
+    }
+
+    /// The lowest first.
+    pub fn layers(&self) -> &[Descriptor] {
+        self.layers.as_deref().unwrap_or_default()
     }
 }
 

@@ -41,7 +41,7 @@ impl std::fmt::Debug for SecretString {
 /// No error quotes a value. Nor does one quote a bad name, which may be a value given in a name's place.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SecretsError {
-    #[error("a job can have {MAX_SECRETS} secrets")]
+    #[error("a job or a workload can have {MAX_SECRETS} secrets")]
     TooMany,
     #[error("a secret's name must be like DB_PASSWORD: letters, digits and _")]
     BadName,
@@ -49,7 +49,9 @@ pub enum SecretsError {
     Empty { subject: String },
     #[error("{subject} holds a NUL; encode it, as with base64")]
     Nul { subject: String },
-    #[error("a job's secrets can have 32 KiB in all; push a larger one as a file")]
+    #[error(
+        "the secrets of a job or a workload can have 32 KiB in all; push a larger one as a file"
+    )]
     TooLarge,
 }
 
@@ -95,19 +97,19 @@ impl JobSecrets {
 
 impl SecretsSummary {
     pub fn check(&self) -> Result<(), SecretsError> {
-        let is_valid = |name: &String| {
-            (1..=128).contains(&name.len())
-                && !name.starts_with(|c: char| c.is_ascii_digit())
-                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-        };
         if self.secrets.len() > MAX_SECRETS {
             return Err(SecretsError::TooMany);
         }
-        if !self.secrets.iter().all(is_valid) {
-            return Err(SecretsError::BadName);
-        }
-        Ok(())
+        self.secrets.iter().try_for_each(|name| check_secret_name(name))
     }
+}
+
+/// A secret's name is that of a variable.
+pub fn check_secret_name(name: &str) -> Result<(), SecretsError> {
+    let is_valid = (1..=128).contains(&name.len())
+        && !name.starts_with(|c: char| c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    if is_valid { Ok(()) } else { Err(SecretsError::BadName) }
 }
 
 /// What a seal is bound to: all of an encoded [`crate::JobSpec`], its id included, but for the shape,

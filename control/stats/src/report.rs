@@ -25,6 +25,9 @@ pub struct Stats {
     pub relays: Vec<Headroom>,
     /// The borders, each named by the zone below it.
     pub borders: Vec<Headroom>,
+    /// As it is now, of the online hosts that the caller can see and that some workload could use. Absent if there are none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capacity: Option<crate::Capacity>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -122,6 +125,7 @@ impl Stats {
             failing_hosts: failing.map(|(host, failures)| FailingHost { host, failures }).collect(),
             relays: headrooms(|it| &it.relays),
             borders: headrooms(|it| &it.borders),
+            capacity: None,
         }
     }
 }

@@ -102,8 +102,12 @@ mod tests {
 
     #[test]
     fn a_message_cannot_be_sent_back() {
-        let key =
-            Down::ContentKey { job: JOB, key: CipherKey::new([1; 32]), labels: Default::default() };
+        let key = Down::ContentKey {
+            job: JOB,
+            key: CipherKey::new([1; 32]),
+            labels: Default::default(),
+            secrets: Default::default(),
+        };
         let secrets = HostSecrets::new(key_of(1).secret);
         let Down::Encrypted { frame, tag } = key_of(1).protect_down(&key) else { panic!() };
         assert_eq!(secrets.verify_up(Up::Encrypted { frame: frame.clone(), tag }), None);

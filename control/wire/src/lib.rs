@@ -32,5 +32,5 @@ pub use terminal::{OutOfStep, TerminalChannel, TerminalMessage};
 pub use transfer::{FromEndpoint, PayloadHello, Peer, ToEndpoint};
 pub use workloads::{
     Assigned, Assignment, FromWorkloads, Generation, Goal, LogChunk, LogRequest, LogStart,
-    NameChange, NameChanges, Report, Revision, ToWorkloads,
+    NameChange, NameChanges, PreemptionRole, Report, Revision, ToWorkloads,
 };

@@ -108,6 +108,9 @@ pub enum Down {
         key: CipherKey,
         /// The host's labels, for its task's variables.
         labels: BTreeMap<String, String>,
+        /// The values of the stored secrets that the job names.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        secrets: BTreeMap<String, covey_spec::SecretString>,
     },
     /// An encoded [`Down::Start`] or [`Down::StartEndpoint`], encrypted under the job's content key, so that many
     /// hosts can share the message.

@@ -79,6 +79,8 @@ fn wire_bytes_are_pinned() {
         rules: vec![Rule { name: "a".into(), pattern: Some("b".into()), action: RuleAction::Warn }],
         allow_dangerous: true,
         terminal: None,
+        stored_secrets: Default::default(),
+        beside: None,
     });
     let stream = Stream::Stderr;
     let some = || Bytes::from_static(&[1, 2]);

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use covey_spec::ArtifactContent;
-use covey_workload::{InstanceId, InstanceSpec, InstanceStatus, Ports, RevisionId};
+use covey_spec::{ArtifactContent, SecretString};
+use covey_workload::{InstanceId, InstanceSpec, InstanceStatus, Ports, RevisionId, Usage};
 use serde::{Deserialize, Serialize};
 
 use crate::Incarnation;
@@ -63,6 +63,8 @@ pub struct Revision {
     pub spec: InstanceSpec,
     /// By the references in the spec.
     pub artifacts: BTreeMap<String, ArtifactContent>,
+    /// The value of each secret that the spec names.
+    pub secrets: BTreeMap<String, SecretString>,
 }
 
 /// All that a host is to have. It stops and removes whatever this lacks.
@@ -81,6 +83,17 @@ pub struct Assigned {
     pub index: u32,
     pub count: u32,
     pub goal: Goal,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preemption: Option<PreemptionRole>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PreemptionRole {
+    /// It starts only once the instances of lower bands that are stopping have stopped.
+    Waits,
+    /// It gets TERM at once.
+    Victim,
 }
 
 /// An instance's goal only ever moves down this list.
@@ -101,10 +114,11 @@ pub struct Report {
     /// That of the assignment which the host has.
     pub generation: Generation,
     pub instances: Vec<(InstanceId, InstanceStatus)>,
+    pub usage: Vec<(InstanceId, Usage)>,
 }
 
 impl Report {
-    /// This many of the largest statuses fit one message.
+    /// This many of the largest statuses, or of the largest usages, fit one message.
     pub const INSTANCES_PER_PAGE: usize = 24;
 }
 

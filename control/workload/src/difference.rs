@@ -7,7 +7,7 @@ use covey_types::{format_duration, format_size, parse_size};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Kind, Probe, TaskSpec, WorkloadSpec};
+use crate::{Kind, Probe, Sandbox, TaskSpec, WorkloadSpec};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Difference {
@@ -50,15 +50,16 @@ impl Values {
             kind,
             count,
             constraints,
-            priority,
             after,
             lost_after_ms,
+            retries,
+            keep_for_ms,
             instance,
             update,
         } = spec;
         let mut values = Self::default();
         values.set("kind", kind);
-        if *kind == Kind::Service {
+        if *kind != Kind::System {
             values.set("count", count);
         }
         values.set("hosts", &constraints.hosts);
@@ -71,17 +72,23 @@ impl Values {
         for (key, list) in lists.into_iter().filter(|(_, list)| !list.is_empty()) {
             values.set(key, format!("{list:?}"));
         }
-        values.set("priority", priority);
+        values.set("priority", instance.priority);
+        instance.inside.iter().for_each(|name| values.set("inside", name));
         values.set("lost_after", format_duration(*lost_after_ms));
         values.set("exclusive", instance.lease_ms.is_some());
         instance.user.iter().for_each(|user| values.set("user", user));
-        values.set(
-            "update.batch",
-            Vec::from_iter(update.batch.iter().map(ToString::to_string)).join(","),
-        );
-        update.pause.iter().for_each(|pause| values.set("update.pause", pause));
-        values.set("update.healthy_for", format_duration(update.healthy_for_ms));
-        values.set("update.within", format_duration(update.within_ms));
+        if *kind == Kind::Batch {
+            values.set("retries", retries);
+            keep_for_ms.iter().for_each(|&ms| values.set("keep_for", format_duration(ms)));
+        } else {
+            values.set(
+                "update.batch",
+                Vec::from_iter(update.batch.iter().map(ToString::to_string)).join(","),
+            );
+            update.pause.iter().for_each(|pause| values.set("update.pause", pause));
+            values.set("update.healthy_for", format_duration(update.healthy_for_ms));
+            values.set("update.within", format_duration(update.within_ms));
+        }
         for (name, task) in &instance.tasks {
             values.0.extend(
                 Self::of_task(task)
@@ -94,11 +101,22 @@ impl Values {
     }
 
     fn of_task(
-        TaskSpec { artifact, program, resources, ports, env, health, stop_within_ms }: &TaskSpec,
+        TaskSpec {
+            artifact,
+            program,
+            resources,
+            ports,
+            env,
+            secrets,
+            health,
+            stop_within_ms,
+            sandbox,
+        }: &TaskSpec,
     ) -> Self {
         let mut values = Self::default();
         artifact.iter().for_each(|it| values.set("artifact", it));
         match program {
+            Program::Shell(text) if text.is_empty() => {}
             Program::Shell(text) => values.set("command", format!("{text:?}")),
             Program::Argv(words) | Program::Script(_, words) => {
                 values.set("argv", format!("{words:?}"))
@@ -137,6 +155,15 @@ impl Values {
             }
         }
         values.set("stop_within", format_duration(*stop_within_ms));
+        if !secrets.is_empty() {
+            values.set("secrets", format!("{:?}", Vec::from_iter(secrets)));
+        }
+        values.set("isolation", if sandbox.is_some() { "sandbox" } else { "none" });
+        if let Some(Sandbox { root, volumes, max_processes }) = sandbox {
+            root.iter().for_each(|it| values.set("root", it));
+            volumes.iter().for_each(|it| values.set(&format!("volumes.{}", it.target), it));
+            values.set("processes", max_processes);
+        }
         values
     }
 

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use covey_types::{format_size, parse_size};
 use serde::{Deserialize, Serialize};
 
-/// With these limits, an offer fits one fact, and no sum over a fleet overflows.
+/// With these limits, an offer fits one fact.
 const MAX_CPUS: f64 = 100_000.0;
 const MAX_MEMORY_BYTES: u64 = 1 << 50;
 const MAX_UNITS: u32 = 4096;
@@ -28,6 +28,7 @@ pub struct Offer {
     pub resources: Resources,
     /// The host has no cgroups that its agent may use.
     pub cannot_limit_memory: bool,
+    pub cannot_sandbox: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -91,9 +92,10 @@ impl Resources {
 
     pub fn add(&mut self, other: &Self) {
         self.millicpus += other.millicpus;
-        self.memory_bytes += other.memory_bytes;
+        self.memory_bytes = self.memory_bytes.saturating_add(other.memory_bytes);
         for (name, units) in &other.named {
-            *self.named.entry(name.clone()).or_default() += units;
+            let own = self.named.entry(name.clone()).or_default();
+            *own = own.saturating_add(*units);
         }
     }
 
@@ -107,6 +109,30 @@ impl Resources {
             millicpus: self.millicpus.saturating_sub(other.millicpus),
             memory_bytes: self.memory_bytes.saturating_sub(other.memory_bytes),
             named: named.collect(),
+        }
+    }
+
+    /// The largest share that this is of any one resource of `whole`.
+    pub fn dominant_share(&self, whole: &Self) -> f64 {
+        let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
+        let named =
+            self.named.iter().map(|(name, &units)| share(units.into(), whole.units(name).into()));
+        named.fold(
+            share(self.millicpus, whole.millicpus)
+                .max(share(self.memory_bytes, whole.memory_bytes)),
+            f64::max,
+        )
+    }
+
+    pub fn times(&self, count: u32) -> Self {
+        Self {
+            millicpus: self.millicpus * u64::from(count),
+            memory_bytes: self.memory_bytes.saturating_mul(count.into()),
+            named: self
+                .named
+                .iter()
+                .map(|(name, units)| (name.clone(), units.saturating_mul(count)))
+                .collect(),
         }
     }
 
@@ -126,14 +152,19 @@ impl fmt::Display for Resources {
 
 impl Offer {
     pub const FACT: &str = "offers";
+    /// The fact that says why a host cannot make a sandbox.
+    pub const NO_SANDBOX_FACT: &str = "no_sandbox";
     const NO_LIMITS: &str = "no-cgroups";
+    const NO_SANDBOX: &str = "no-sandbox";
 }
 
 impl fmt::Display for Offer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "cpus={} memory={}", self.resources.cpus(), self.resources.memory_bytes)?;
         self.resources.named.iter().try_for_each(|(name, units)| write!(f, " {name}={units}"))?;
-        if self.cannot_limit_memory { write!(f, " {}", Self::NO_LIMITS) } else { Ok(()) }
+        let lacks =
+            [(self.cannot_limit_memory, Self::NO_LIMITS), (self.cannot_sandbox, Self::NO_SANDBOX)];
+        lacks.iter().filter(|it| it.0).try_for_each(|(_, word)| write!(f, " {word}"))
     }
 }
 
@@ -149,6 +180,7 @@ impl FromStr for Offer {
         Ok(Self {
             resources,
             cannot_limit_memory: text.split(' ').any(|word| word == Self::NO_LIMITS),
+            cannot_sandbox: text.split(' ').any(|word| word == Self::NO_SANDBOX),
         })
     }
 }
@@ -159,7 +191,7 @@ mod tests {
 
     #[test]
     fn an_offer_is_read_as_it_was_written() {
-        let text = "cpus=2.5 memory=8000000001 gpu=2 no-cgroups";
+        let text = "cpus=2.5 memory=8000000001 gpu=2 no-cgroups no-sandbox";
         assert_eq!(text.parse::<Offer>().unwrap().to_string(), text);
         for bad in ["cpus=-1", "cpus=NaN", "memory=lots", "gpu=0.5", "GPU=1"] {
             assert!(bad.parse::<Offer>().is_err(), "{bad}");

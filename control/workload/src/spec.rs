@@ -8,7 +8,7 @@ use covey_spec::{Amount, Pause, Program};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Resources;
+use crate::{Resources, Volume};
 
 /// An update visits each instance in every turn of its planning.
 pub const MAX_COUNT: u32 = 100_000;
@@ -20,31 +20,40 @@ pub struct WorkloadSpec {
     /// It means nothing for a system workload.
     pub count: u32,
     pub constraints: Constraints,
-    pub priority: Priority,
-    /// An update begins only once these workloads are healthy.
+    /// An update begins only once these workloads are healthy, or have finished.
     pub after: Vec<String>,
     pub lost_after_ms: u64,
+    /// How many times a batch's index is run again after it has failed.
+    pub retries: u32,
+    /// A batch is removed this long after it has ended.
+    pub keep_for_ms: Option<u64>,
     pub instance: InstanceSpec,
     pub update: UpdatePolicy,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(rename = "WorkloadKind")]
 pub enum Kind {
+    #[default]
     Service,
     /// One instance on each host that fits.
     System,
+    /// Each index runs to completion.
+    Batch,
+    /// Each instance runs nothing, and holds room on a host of its own.
+    Reservation,
 }
 
 /// The bands, from the highest. Where several workloads wait for room, the highest gets it first.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
 #[serde(rename_all = "kebab-case")]
 #[schemars(rename = "WorkloadPriority")]
 pub enum Priority {
     Monitoring,
+    #[default]
     Production,
     Batch,
     BestEffort,
@@ -66,6 +75,11 @@ pub struct InstanceSpec {
     pub user: Option<String>,
     /// Present for an exclusive workload: an instance ends within this time of its host's last word from a leader.
     pub lease_ms: Option<u64>,
+    pub priority: Priority,
+    /// The reservation whose room it takes.
+    pub inside: Option<String>,
+    /// It is a batch's, so its host never starts a task of it twice.
+    pub runs_once: bool,
     pub tasks: BTreeMap<String, TaskSpec>,
 }
 
@@ -79,9 +93,22 @@ pub struct TaskSpec {
     /// A port without a number is given a free one.
     pub ports: BTreeMap<String, Option<u16>>,
     pub env: BTreeMap<String, String>,
+    /// The names of stored secrets, each of which is a variable.
+    pub secrets: BTreeSet<String>,
     /// A task without one is healthy while it runs.
     pub health: Option<HealthCheck>,
     pub stop_within_ms: u64,
+    /// Without one, the task can do all that its user can.
+    pub sandbox: Option<Sandbox>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sandbox {
+    /// The artifact or image that takes the place of the host's system folders. Once it is deployed, this names a version.
+    pub root: Option<String>,
+    pub volumes: Vec<Volume>,
+    /// Threads count too.
+    pub max_processes: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,6 +137,19 @@ pub struct UpdatePolicy {
     pub within_ms: u64,
 }
 
+impl Priority {
+    /// Whether its instances give way to those of higher bands.
+    pub fn is_preemptible(self) -> bool {
+        self >= Self::Batch
+    }
+}
+
+impl TaskSpec {
+    pub fn root(&self) -> Option<&String> {
+        self.sandbox.as_ref()?.root.as_ref()
+    }
+}
+
 impl Constraints {
     pub fn selection(&self) -> Selection {
         Selection { filters: self.filters.clone(), ..Selection::of(&self.hosts) }
@@ -132,8 +172,17 @@ impl InstanceSpec {
         self.ports().filter_map(|(_, number)| number).collect()
     }
 
+    /// Those that are unpacked into its folder, and those that are roots.
     pub fn artifacts(&self) -> impl Iterator<Item = &String> {
-        self.tasks.values().filter_map(|task| task.artifact.as_ref())
+        self.tasks.values().flat_map(|task| task.artifact.iter().chain(task.root()))
+    }
+
+    pub fn secrets(&self) -> BTreeSet<&String> {
+        self.tasks.values().flat_map(|task| &task.secrets).collect()
+    }
+
+    pub fn needs_sandbox(&self) -> bool {
+        self.tasks.values().any(|task| task.sandbox.is_some())
     }
 
     /// The tasks' commands, and those of their health checks.
@@ -170,5 +219,13 @@ impl fmt::Display for Kind {
 impl fmt::Display for Priority {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
+    }
+}
+
+impl std::str::FromStr for Priority {
+    type Err = serde::de::value::Error;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde::de::value::StrDeserializer::new(text))
     }
 }

@@ -24,13 +24,17 @@ pub enum InstanceState {
     Starting,
     Running,
     Stopping,
-    /// It keeps failing, or its host is lost.
+    /// A batch's instance whose tasks have all exited with 0.
+    Finished,
+    /// It keeps failing, or its host is lost. In a batch, it has used up its retries.
     Failed,
     Stopped,
 }
 
 /// Why an instance is pending, or has last ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum InstanceReason {
     NoFit,
@@ -43,6 +47,8 @@ pub enum InstanceReason {
     PolicyDenied,
     LeaseExpired,
     HostLost,
+    /// A higher band has needed its room, or its host has run short of memory.
+    Preempted,
     /// From a newer version.
     #[serde(other)]
     Unknown,
@@ -63,6 +69,10 @@ pub struct InstanceStatus {
     pub is_prepared: bool,
     pub is_healthy: bool,
     pub keeps_failing: bool,
+    /// Its tasks are gone, and its host will not start them again.
+    pub has_ended: bool,
+    /// Only a batch's instance says so.
+    pub has_output: bool,
     pub restarts: u32,
     pub ports: Ports,
     /// Why a task is not healthy, or else why one has last ended.

@@ -145,6 +145,7 @@ pub(crate) fn core_config(
             .filter(|&it| it != Capability::Workloads || crate::workloads::IS_SUPPORTED)
             .collect(),
         named_resources: config.resources.named.clone(),
+        reclaiming: config.reclaiming,
         watches_names: config.dns.is_some(),
         ..covey_agent_core::Config::new(HostId(host), enrolment.name.clone(), enrolment.secret)
     })

@@ -54,13 +54,15 @@ pub use crate::spool::SpoolLimits;
 pub use crate::supervisor::{SUPERVISE, supervise};
 use crate::upgrade::Programs;
 pub use crate::upgrade::{GUARD, guard};
-pub use crate::workloads::supervise_tasks;
+pub use crate::workloads::{check_sandbox, supervise_tasks};
 
 /// How often an agent sends the master its facts.
 pub const FACTS_EVERY: Duration = Duration::from_secs(15);
 
 /// The first argument with which an agent starts this program to supervise the tasks of workloads.
 pub const SUPERVISE_TASKS: &str = "supervise-tasks";
+/// The first argument with which an agent starts this program to find out whether it can make a sandbox.
+pub const CHECK_SANDBOX: &str = "check-sandbox";
 
 /// Exactly what a host offers to workloads. What is absent is measured.
 #[derive(Clone, Default)]
@@ -98,6 +100,7 @@ pub struct Config {
     /// Where to serve container images. It must be a loopback address.
     pub registry: Option<SocketAddr>,
     pub resources: OfferedResources,
+    pub reclaiming: covey_workload::Reclaiming,
     /// The cap on the log of each of a workload's tasks.
     pub log_bytes: u64,
     /// Where to serve DNS for workloads' endpoints.
@@ -113,7 +116,8 @@ pub fn hand_over(data: &std::path::Path) {
 /// Runs an agent until `stop` completes. It needs only a single-threaded runtime.
 ///
 /// The program must call [`supervise`] when its first argument is [`SUPERVISE`], [`check_password`]
-/// when that is [`CHECK_PASSWORD`], [`supervise_tasks`] for [`SUPERVISE_TASKS`], and [`guard`] when it is [`GUARD`]. An upgrade puts another program
+/// when that is [`CHECK_PASSWORD`], [`supervise_tasks`] for [`SUPERVISE_TASKS`],
+/// [`check_sandbox`] for [`CHECK_SANDBOX`], and [`guard`] when it is [`GUARD`]. An upgrade puts another program
 /// in this process's place, with the same arguments.
 pub fn run(
     config: Config,

@@ -18,11 +18,12 @@ use crate::{
     BearerRequest, CaState, ClientError, DeployRequest, Deployed, DrainRequest, Endpoints, Events,
     EventsRequest, FleetStatus, GrantRequest, Group, HostInfo, HostSearch, InputState,
     InstanceInfo, JobInfo, JobRequest, JobSettings, JobState, JournalCheckRequest, KeeperInfo,
-    KeepersRequest, LabelRequest, Lines, MasterInfo, NewUser, Page, Pending, Profile, Recipients,
-    RestartRequest, RetireRequest, RevokeRequest, Revoked, RollbackRequest, RouteInfo, Rules,
-    ScaleRequest, ScheduleInfo, ScheduleRequest, SealBatch, Sharing, Stats, StoredScript,
-    Submitted, SyncHost, SyncInfo, SyncRequest, TagRequest, TerminalRoute, Token, TokenRequest,
-    TopologyInfo, TopologyRequest, UndrainRequest, UserInfo, VersionInfo, Why, WorkloadInfo,
+    KeepersRequest, LabelRequest, Lines, MasterInfo, NewUser, Page, Pending, Profile, QuotaInfo,
+    QuotaRequest, Recipients, RestartRequest, RetireRequest, RevokeRequest, Revoked,
+    RollbackRequest, RouteInfo, Rules, ScaleRequest, ScheduleInfo, ScheduleRequest, SealBatch,
+    SecretInfo, SecretRequest, SecretSet, Sharing, Stats, StoredScript, Submitted, SyncHost,
+    SyncInfo, SyncRequest, TagRequest, TerminalRoute, Token, TokenRequest, TopologyInfo,
+    TopologyRequest, UndrainRequest, UserInfo, VersionInfo, Why, WorkloadInfo,
 };
 
 type Result<T> = std::result::Result<T, ClientError>;
@@ -426,6 +427,10 @@ impl Client {
         self.call(post(&workload_path(name, "/restart"), &RestartRequest { index })?).await
     }
 
+    pub async fn retry_batch(&self, name: &str) -> Result<Deployed> {
+        self.call(post(&workload_path(name, "/retry"), &())?).await
+    }
+
     pub async fn stop_workload(&self, name: &str) -> Result<Deployed> {
         self.call(post(&workload_path(name, "/stop"), &())?).await
     }
@@ -436,6 +441,39 @@ impl Client {
 
     pub async fn remove_workload(&self, name: &str) -> Result<WorkloadInfo> {
         self.call(delete(&workload_path(name, ""))?).await
+    }
+
+    // Secrets and quotas
+
+    pub async fn secrets(&self) -> Result<Vec<SecretInfo>> {
+        self.call(get("/v1/secrets")?).await
+    }
+
+    pub async fn set_secret(&self, name: &str, secret: &SecretRequest) -> Result<SecretSet> {
+        let body = serde_json::to_vec(secret).map_err(ClientError::malformed)?;
+        self.call(request(
+            Method::PUT,
+            &format!("/v1/secrets/{}", escape(name)),
+            JSON,
+            body.into(),
+        )?)
+        .await
+    }
+
+    pub async fn remove_secret(&self, name: &str) -> Result<SecretInfo> {
+        self.call(delete(&format!("/v1/secrets/{}", escape(name)))?).await
+    }
+
+    pub async fn quotas(&self) -> Result<Vec<QuotaInfo>> {
+        self.call(get("/v1/quotas")?).await
+    }
+
+    pub async fn set_quota(&self, quota: &QuotaRequest) -> Result<QuotaInfo> {
+        self.call(post("/v1/quotas", quota)?).await
+    }
+
+    pub async fn remove_quota(&self, user: &str, priority: &str) -> Result<QuotaInfo> {
+        self.call(delete(&format!("/v1/quotas/{}/{}", escape(user), escape(priority)))?).await
     }
 
     // Hosts, groups and zones

@@ -55,7 +55,7 @@ impl ClientError {
         Self::Broken(causes.last().map(ToString::to_string).unwrap_or_default())
     }
 
-    pub(crate) fn malformed(error: impl std::fmt::Display) -> Self {
+    pub fn malformed(error: impl std::fmt::Display) -> Self {
         Self::Malformed(format!("malformed API message: {error}"))
     }
 }

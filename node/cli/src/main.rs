@@ -20,7 +20,7 @@ use std::process::ExitCode;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::access::{audit, rules, users};
+use crate::access::{audit, quotas, rules, secrets, users};
 use crate::common::connect::ClientFlags;
 use crate::common::output::{self, StdoutClosed, note};
 use crate::common::prompt;
@@ -48,9 +48,9 @@ enum Command {
         after_help = "Examples:\n  covey exec -w 'web[1-32]' -b uname -r\n  covey exec -g web --batch 1,25% -- 'systemctl restart app && ./check'\n  covey exec -a --script audit.py -- --verbose"
     )]
     Exec(covey_args::ExecArgs),
-    /// Open a terminal on a host, and exit with its command's code. Its output is recorded
+    /// Open a terminal on a host or in an instance of a workload, and exit with its command's code. Its output is recorded
     #[command(
-        after_help = "Examples:\n  covey shell web3\n  covey shell db1 -l postgres -- psql\n\nTo leave a shell that does not answer, press Enter and type ~."
+        after_help = "Examples:\n  covey shell web3\n  covey shell db1 -l postgres -- psql\n  covey shell web/0\n\nTo leave a shell that does not answer, press Enter and type ~."
     )]
     Shell(shell::ShellArgs),
     /// Send a file or a folder to hosts, which pass it among themselves
@@ -88,17 +88,31 @@ enum Command {
         after_help = "Example:\n  covey sync add app -g web artifact://app:prod /srv/app"
     )]
     Sync(Box<artifact::SyncCommand>),
-    /// Say what should run, from a workload's file, and follow until it is healthy or has failed
+    /// Say what should run, from a workload's file, and follow until it is healthy, has finished or has failed
     #[command(
         after_help = "Examples:\n  covey deploy web.toml --dry-run\n  covey deploy web.toml --param version=1.4"
     )]
     Deploy(workload::DeployArgs),
+    /// Run a command many times, wherever there is room, and show its output as it comes
+    #[command(
+        after_help = "Examples:\n  covey batch -w @workers --count 100 --cpus 1 --memory 1GB -- './render $COVEY_INDEX'\n  covey batch -w @workers --artifact tests:1.4 --count 8 -- ./run-shard\n\nCtrl-C stops the batch."
+    )]
+    Batch(Box<workload::BatchArgs>),
     /// List, show, scale, roll back or stop workloads, and read their logs
     #[command(subcommand, after_help = "Example:\n  covey workload show web")]
     Workload(workload::WorkloadCommand),
     /// List the addresses of a workload's healthy instances
     #[command(after_help = "Example:\n  covey endpoints web --watch --json")]
     Endpoints(workload::EndpointsArgs),
+    /// Store the secrets that your workloads and scheduled flows get
+    #[command(subcommand, after_help = "Example:\n  covey secret set DB_PASSWORD password.txt")]
+    Secret(secrets::SecretCommand),
+    /// Set or list how much each user's workloads may ask for
+    #[command(
+        subcommand,
+        after_help = "Example:\n  covey quota set ann --priority production --cpus 16 --memory 64GB"
+    )]
+    Quota(quotas::QuotaCommand),
     /// List the alerts that fire, and those that were resolved in the last day
     #[command(after_help = "Example:\n  covey alerts --json")]
     Alerts(output::Format),
@@ -203,6 +217,9 @@ fn dispatch() -> Exit {
         Some(word) if word == covey_agent::SUPERVISE_TASKS => {
             covey_agent::supervise_tasks().map(|()| Exit::Ok)
         }
+        Some(word) if word == covey_agent::CHECK_SANDBOX => {
+            covey_agent::check_sandbox().map(|()| Exit::Ok)
+        }
         Some(word) if word == covey_agent::CHECK_PASSWORD => {
             covey_agent::check_password().map(|()| Exit::Ok)
         }
@@ -266,6 +283,9 @@ fn run(Cli { command, client }: Cli) -> anyhow::Result<Exit> {
             Command::Artifact(command) => artifact::artifact(&client, *command).await,
             Command::Sync(command) => artifact::sync(&client, *command).await,
             Command::Deploy(args) => workload::deploy(&client, args).await,
+            Command::Batch(args) => workload::batch(&client, *args).await,
+            Command::Secret(command) => secrets::secret(&client, command).await,
+            Command::Quota(command) => quotas::quota(&client, command).await.map(done),
             Command::Workload(command) => workload::workload(&client, command).await,
             Command::Endpoints(args) => workload::endpoints(&client, args).await,
             Command::Alerts(format) => status::alerts(&client, format).await.map(done),

@@ -30,7 +30,13 @@ pub enum Invariant {
     OneLiveCopy,
     #[error("an update leaves as many instances healthy as its waves promise")]
     EnoughAreHealthy,
-    #[error("every job and flow ends, and every sync and workload converges, once the faults stop")]
+    #[error("no quota is passed")]
+    WithinQuota,
+    #[error("only lower bands are preempted")]
+    OnlyLowerBandsArePreempted,
+    #[error(
+        "every job, flow and batch ends, and every sync and workload converges, once the faults stop"
+    )]
     Completion,
 }
 

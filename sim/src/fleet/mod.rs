@@ -37,7 +37,7 @@ pub use self::releases::ReleasePlan;
 #[cfg(feature = "defects")]
 pub use self::scenario::Defect;
 pub use self::scenario::{Costs, Delays, Fault, HostFault, LeaderFault, Scenario, ScheduledFault};
-pub use self::services::{Service, ServicePlan};
+pub use self::services::{Batch, Service, ServicePlan};
 pub use self::work::{Block, Command, Interruption, Request, Review, Step, Submitter, Work};
 use self::world::World;
 

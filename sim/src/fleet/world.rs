@@ -307,7 +307,9 @@ impl<'a> World<'a> {
             Event::User(event) => self.users.handle(cx, &self.masters, event),
             Event::Release(origin) => self.advance_releases(origin),
             Event::Deploy(origin) => {
-                cx.services.tasks.note_commits(self.masters.committed());
+                if let Some(plan) = &cx.scenario.services {
+                    cx.services.tasks.note_commits(plan, self.masters.committed());
+                }
                 if let Some(term) =
                     self.masters.rightful().filter(|term| self.masters.answering(cx).contains(term))
                 {

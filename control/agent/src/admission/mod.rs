@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use covey_access::PolicyDenial;
 use covey_report::{Outcome, Reason, Status};
-use covey_spec::{JobSecrets, JobSpec, Operation, binding_of};
+use covey_spec::{JobSecrets, JobSpec, Operation, SecretString, binding_of};
 use covey_types::cbor::decode;
 use covey_types::{CipherKey, JobId, Tag};
 use covey_wire::{CheckedJob, Down, GrantError, Up};
@@ -37,6 +37,7 @@ pub(crate) struct ContentKey {
     pub(crate) job: JobId,
     pub(crate) key: CipherKey,
     pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) secrets: BTreeMap<String, SecretString>,
 }
 
 /// Why a host refuses a job whose grant is authentic.
@@ -46,6 +47,8 @@ pub(crate) enum Refusal {
     Grant(GrantError),
     #[error("refused the grant: its secrets were not sealed for this job and host")]
     BadSeal,
+    #[error("the stored secret {0} has been removed, or the job's secrets have grown past 32 KiB")]
+    MissingSecret(String),
     #[error("covey {VERSION} on this host lacks the capability {0}")]
     MissingCapability(String),
     #[error(
@@ -71,6 +74,7 @@ impl Refusal {
                 Status::Denied
             }
             Self::MissingCapability(_)
+            | Self::MissingSecret(_)
             | Self::OutdatedExclusion(_)
             | Self::EndpointClosed
             | Self::SourceInterrupted => Status::Failed,
@@ -84,7 +88,7 @@ impl Refusal {
             | Self::MissingCapability(_)
             | Self::OutdatedExclusion(_) => Reason::Unsupported,
             Self::Grant(_) | Self::NotTheEndpoint | Self::EndpointClosed => Reason::BadGrant,
-            Self::BadSeal => Reason::SecretsMissing,
+            Self::BadSeal | Self::MissingSecret(_) => Reason::SecretsMissing,
             Self::Policy(_) => Reason::PolicyDenied,
             Self::TooLate => Reason::HostOffline,
             Self::SourceInterrupted => Reason::SourceFailed,
@@ -238,7 +242,21 @@ impl<K: Keys> Admission<K> {
             Err(refusal) => Err(refusal),
         };
         let opened = opened.inspect_err(|refusal| cx.raise_alarm(offered.job, refusal.to_string()));
-        let Some(admitted) = opened? else { return Ok(None) };
+        let Some(mut admitted) = opened? else { return Ok(None) };
+        if let Operation::Exec(exec) = &admitted.spec.operation {
+            let mut sent = self
+                .content_key
+                .as_mut()
+                .filter(|it| it.job == offered.job)
+                .map(|it| std::mem::take(&mut it.secrets));
+            for name in &exec.stored_secrets {
+                // Without the message that has them, this start is a relay's replay, and the real one may yet come.
+                let Some(sent) = &mut sent else { return Ok(None) };
+                let secret =
+                    sent.remove_entry(name).ok_or_else(|| Refusal::MissingSecret(name.clone()))?;
+                admitted.secrets.secrets.extend([secret]);
+            }
+        }
         if let Some(pattern) = admitted.spec.outdated_exclusion() {
             return Err(Refusal::OutdatedExclusion(pattern.into()));
         }

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use covey_types::MonoTime;
-use covey_wire::{Assigned, Goal, Revision};
+use covey_wire::{Assigned, Goal, PreemptionRole, Revision};
 use covey_workload::{
     Cause, InstanceReason, InstanceState, InstanceStatus, Ports, TaskSpec, variable_of,
 };
 
 use super::backoff::{Backoff, FORGIVEN_AFTER_MS};
-use super::protocol::{StoredInstance, TaskEvent, TaskId, TaskStart, WorkloadEffect};
+use super::meter::Meter;
+use super::protocol::{InstanceEnd, StoredInstance, TaskEvent, TaskId, TaskStart, WorkloadEffect};
 use crate::context::Context;
 use crate::defect::Defect;
 use crate::effect::Effect;
@@ -27,6 +28,13 @@ pub(super) struct Instance {
     pub(super) awaited_write: u64,
     /// What the master was last told.
     pub(super) reported: Option<InstanceStatus>,
+    /// Present from its first measurement until it stops.
+    pub(super) meter: Option<Meter>,
+    /// Its tasks have been killed, so their memory is about to come free.
+    pub(super) is_killed: bool,
+    /// A write of its end has been asked for.
+    pub(super) is_end_written: bool,
+    has_output: bool,
     is_preparing: bool,
     /// Its tasks are an earlier agent's, and this one's policy has yet to be asked.
     is_adopted: bool,
@@ -66,12 +74,23 @@ pub(super) struct Surroundings<'a> {
 impl Instance {
     pub(super) fn new(assigned: Assigned, revision: Arc<Revision>) -> Self {
         Self {
-            stored: StoredInstance { assigned, ports: None, units: None, restarts: 0 },
+            stored: StoredInstance {
+                assigned,
+                ports: None,
+                units: None,
+                restarts: 0,
+                finished_tasks: BTreeSet::new(),
+                end: None,
+            },
             tasks: revision.spec.tasks.values().map(|_| Task::default()).collect(),
             revision,
             is_dropped: false,
             awaited_write: 0,
             reported: None,
+            meter: None,
+            is_killed: false,
+            is_end_written: false,
+            has_output: false,
             is_preparing: false,
             is_adopted: false,
             preparation: Backoff::default(),
@@ -88,9 +107,12 @@ impl Instance {
         let mut instance = Self {
             stored: stored.clone(),
             is_adopted: true,
+            has_output: revision.spec.runs_once && stored.units.is_some(),
             ..Self::new(stored.assigned, revision)
         };
-        for number in (0..instance.tasks.len()).filter(|_| stored.units.is_some()) {
+        for number in (0..instance.tasks.len())
+            .filter(|number| stored.units.is_some() && !stored.finished_tasks.contains(number))
+        {
             instance.tasks[number].phase = Phase::Starting;
             emit(cx, WorkloadEffect::Adopt(instance.task_id(number)));
         }
@@ -102,7 +124,7 @@ impl Instance {
     }
 
     pub(super) fn has_stopped(&self) -> bool {
-        self.goal() == Goal::Stop && self.tasks.iter().all(|task| matches!(task.phase, Phase::Idle))
+        self.goal() == Goal::Stop && !self.has_live_tasks()
     }
 
     /// Until then, it is not known whether an adopted instance is still healthy.
@@ -146,7 +168,7 @@ impl Instance {
             Ok(ports) => (self.stored.ports, self.preparation) = (Some(ports), Backoff::default()),
             Err(error) => {
                 self.preparation.note_failure(cx.now.steady);
-                self.last_cause = Some(Cause::new(InstanceReason::CannotStart, error));
+                self.note_failure(Cause::new(InstanceReason::CannotStart, error));
             }
         }
     }
@@ -177,6 +199,7 @@ impl Instance {
                 Phase::Healthy { since } if task.backoff.has_failed() => {
                     since.plus_ms(FORGIVEN_AFTER_MS)
                 }
+                Phase::Idle if self.stored.finished_tasks.contains(&number) => continue,
                 Phase::Idle if self.stored.units.is_some() && has_lease => task.backoff.next_try(),
                 _ => continue,
             };
@@ -184,7 +207,7 @@ impl Instance {
                 wake_at = Some(wake_at.map_or(due, |other: MonoTime| other.min(due)));
             } else if let Phase::Healthy { .. } = task.phase {
                 task.backoff = Backoff::default();
-            } else if self.is_allowed(cx, host) {
+            } else if self.goal() == Goal::Run && self.is_allowed(cx, host) {
                 self.tasks[number].phase = Phase::Starting;
                 let start = self.start_of(cx, host, number, lease_until);
                 emit(cx, WorkloadEffect::Start { task: self.task_id(number), start });
@@ -205,13 +228,33 @@ impl Instance {
     }
 
     pub(super) fn handle_task(&mut self, cx: &Context, number: usize, event: TaskEvent) {
-        let is_running = self.goal() == Goal::Run;
+        let (is_running, runs_once) = (self.goal() == Goal::Run, self.revision.spec.runs_once);
         let Some(task) =
             self.tasks.get_mut(number).filter(|task| !matches!(task.phase, Phase::Idle))
         else {
             return;
         };
         match (event, &task.phase) {
+            (TaskEvent::HasOutput, _) => self.has_output = true,
+            (TaskEvent::Finished, _) => {
+                task.phase = Phase::Idle;
+                self.stored.finished_tasks.insert(number);
+                // One that has finished just as it was to be stopped need not run again.
+                if self.stored.finished_tasks.len() == self.tasks.len() {
+                    (self.stored.end, self.stored.assigned.goal) =
+                        (Some(InstanceEnd::Finished), Goal::Stop);
+                }
+            }
+            (TaskEvent::Ended(cause), _)
+                if runs_once
+                    || cause.as_ref().is_some_and(|it| it.reason == InstanceReason::Preempted) =>
+            {
+                task.phase = Phase::Idle;
+                self.end(cause.unwrap_or(Cause::new(
+                    InstanceReason::HostLost,
+                    "its host has restarted, or has lost track of it",
+                )));
+            }
             (TaskEvent::Ended(cause), _) => {
                 task.phase = Phase::Idle;
                 self.stored.restarts = self.stored.restarts.saturating_add(is_running.into());
@@ -228,6 +271,44 @@ impl Instance {
         }
     }
 
+    /// Kills its tasks, and gives it back to the master.
+    pub(super) fn evict(&mut self, cx: &mut Context, cause: Cause) {
+        self.end(cause);
+        self.stop_at = Some(cx.now.steady);
+        for number in 0..self.tasks.len() {
+            if !matches!(self.tasks[number].phase, Phase::Idle) {
+                self.tasks[number].phase = Phase::Stopping;
+                emit(cx, WorkloadEffect::Kill(self.task_id(number)));
+            }
+        }
+        self.is_killed = true;
+    }
+
+    pub(super) fn has_live_tasks(&self) -> bool {
+        self.tasks.iter().any(|task| !matches!(task.phase, Phase::Idle))
+    }
+
+    pub(super) fn task_ids(&self) -> impl Iterator<Item = TaskId> {
+        (0..self.tasks.len()).map(|number| self.task_id(number))
+    }
+
+    /// Only the first cause counts, and none once the master has stopped it.
+    fn end(&mut self, cause: Cause) {
+        if self.goal() != Goal::Stop {
+            (self.stored.end, self.stored.assigned.goal) =
+                (Some(InstanceEnd::Cut(cause)), Goal::Stop);
+        }
+    }
+
+    /// An instance that runs once is not tried again here.
+    fn note_failure(&mut self, cause: Cause) {
+        if self.revision.spec.runs_once {
+            self.end(cause);
+        } else {
+            self.last_cause = Some(cause);
+        }
+    }
+
     pub(super) fn status(&self) -> InstanceStatus {
         let is_healthy = self.goal() == Goal::Run
             && self.tasks.iter().all(|task| matches!(task.phase, Phase::Healthy { .. }));
@@ -237,13 +318,19 @@ impl Instance {
             || self.preparation.keeps_failing()
             || self.tasks.iter().any(|task| task.backoff.keeps_failing());
         let state = match self.goal() {
-            Goal::Stop if self.has_stopped() => InstanceState::Stopped,
+            Goal::Stop if self.has_stopped() => match &self.stored.end {
+                Some(InstanceEnd::Finished) => InstanceState::Finished,
+                Some(InstanceEnd::Cut(cause)) if is_its_own_fault(cause.reason) => {
+                    InstanceState::Failed
+                }
+                Some(InstanceEnd::Cut(_)) | None => InstanceState::Stopped,
+            },
             Goal::Stop => InstanceState::Stopping,
             _ if keeps_failing && !is_healthy => InstanceState::Failed,
-            _ if self
-                .tasks
-                .iter()
-                .any(|task| matches!(task.phase, Phase::Idle | Phase::Starting)) =>
+            _ if self.tasks.iter().enumerate().any(|(number, task)| {
+                matches!(task.phase, Phase::Idle | Phase::Starting)
+                    && !self.stored.finished_tasks.contains(&number)
+            }) =>
             {
                 InstanceState::Starting
             }
@@ -256,19 +343,28 @@ impl Instance {
             }
             _ => None,
         });
+        let cause = match &self.stored.end {
+            Some(InstanceEnd::Finished) => None,
+            Some(InstanceEnd::Cut(cause)) => Some(cause.clone()),
+            None => failed_check.or_else(|| self.last_cause.clone()),
+        };
         InstanceStatus {
             state,
+            has_ended: self.has_stopped(),
+            has_output: self.has_output,
             is_prepared: self.stored.ports.is_some(),
             is_healthy,
             keeps_failing,
             restarts: self.stored.restarts,
             ports: self.stored.ports.clone().unwrap_or_default(),
-            cause: failed_check.or_else(|| self.last_cause.clone()).map(Box::new),
+            cause: cause.map(Box::new),
         }
     }
 
     fn stop(&mut self, cx: &mut Context) -> Option<MonoTime> {
-        let was_listed = self.revision.spec.ports().next().is_some()
+        // A higher band waits for a victim's room.
+        let was_listed = self.stored.assigned.preemption != Some(PreemptionRole::Victim)
+            && self.revision.spec.ports().next().is_some()
             && self
                 .tasks
                 .iter()
@@ -304,7 +400,7 @@ impl Instance {
             .and_then(|()| spec.programs().try_for_each(|program| policy.check_program(&program)));
         checked
             .inspect_err(|denial| {
-                self.last_cause = Some(Cause::new(InstanceReason::PolicyDenied, denial))
+                self.note_failure(Cause::new(InstanceReason::PolicyDenied, denial))
             })
             .is_ok()
     }
@@ -322,7 +418,7 @@ impl Instance {
         number: usize,
         lease_until: Option<MonoTime>,
     ) -> Box<TaskStart> {
-        let Revision { workload, spec, .. } = &*self.revision;
+        let Revision { workload, spec, artifacts, secrets, .. } = &*self.revision;
         let (name, task) = spec.tasks.iter().nth(number).expect("each task has its spec");
         let (Assigned { index, count, .. }, ports) =
             (self.stored.assigned, self.stored.ports.clone().unwrap_or_default());
@@ -351,6 +447,14 @@ impl Instance {
         TaskStart {
             name: name.clone(),
             spec: TaskSpec { env, ..task.clone() },
+            secrets: secrets
+                .iter()
+                .filter(|(name, _)| task.secrets.contains(*name))
+                .map(|(name, value)| (name.clone(), value.clone()))
+                .collect(),
+            root: task.root().and_then(|it| artifacts.get(it)).map(|it| it.id),
+            priority: spec.priority,
+            runs_once: spec.runs_once,
             user: spec.user.clone(),
             ip: host.ip.into(),
             ports,
@@ -362,6 +466,12 @@ impl Instance {
     fn task_id(&self, number: usize) -> TaskId {
         TaskId { instance: self.stored.assigned.id, number }
     }
+}
+
+/// Whether an end for this reason uses up one of a batch's retries.
+fn is_its_own_fault(reason: InstanceReason) -> bool {
+    use InstanceReason::{CannotStart, Exited, OutOfMemory, Unhealthy};
+    matches!(reason, Exited | Unhealthy | OutOfMemory | CannotStart)
 }
 
 pub(super) fn emit(cx: &mut Context, effect: WorkloadEffect) {

@@ -5,22 +5,30 @@
 
 mod backoff;
 mod instance;
+mod memory_guard;
+mod meter;
 mod protocol;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use covey_types::MonoTime;
-use covey_wire::{Assignment, FromWorkloads, Generation, Goal, Report, Revision, ToWorkloads};
-use covey_workload::{InstanceId, InstanceState, InstanceStatus, RevisionId};
+use covey_wire::{
+    Assigned, Assignment, FromWorkloads, Generation, Goal, PreemptionRole, Report, Revision,
+    ToWorkloads,
+};
+use covey_workload::{InstanceId, InstanceState, InstanceStatus, Load, RevisionId, Usage};
 
 use self::instance::{Instance, Surroundings, emit};
+use self::meter::Meter;
 pub use self::protocol::*;
 use crate::context::Context;
 use crate::timers::Timer;
 
 /// Changes that come within this time share a report.
 const GATHER_MS: u64 = 2;
+/// A preemptible instance that has started is measured within this time, since it may be the first that the host has to guard.
+const FIRST_MEASUREMENT_MS: u64 = 100;
 /// A host asks for a lease this many times in the shortest lease that it has.
 const RENEWALS_PER_LEASE: u64 = 6;
 /// An answer to any older request for a lease is ignored.
@@ -43,6 +51,16 @@ pub(crate) struct Workloads {
     /// When each of the latest requests for a lease was sent, by its number.
     lease_requests: BTreeMap<u64, MonoTime>,
     leased_at: Option<MonoTime>,
+    measuring: Measuring,
+}
+
+#[derive(Default, PartialEq, Eq)]
+enum Measuring {
+    /// No task is running.
+    #[default]
+    Off,
+    DueAt(MonoTime),
+    UnderWay,
 }
 
 /// Counts the writes of the stored state. One is in flight at a time.
@@ -63,6 +81,7 @@ impl Writes {
 
 impl Workloads {
     pub(crate) fn handle_welcome(&mut self, cx: &mut Context) {
+        self.instances.values_mut().flat_map(|it| &mut it.meter).for_each(Meter::forget_report);
         if !self.instances.is_empty() {
             self.report_all(cx);
         }
@@ -131,13 +150,14 @@ impl Workloads {
             }
             WorkloadEvent::Task { task, event } => {
                 if let Some(instance) = self.instances.get_mut(&task.instance) {
-                    if matches!(event, TaskEvent::Ended(_)) {
+                    if matches!(event, TaskEvent::Ended(_) | TaskEvent::Finished) {
                         self.writes.want();
                     }
                     instance.handle_task(cx, task.number, event);
                     self.advance(cx, task.instance);
                 }
             }
+            WorkloadEvent::Measured(measurement) => self.handle_measured(cx, &measurement),
             WorkloadEvent::Log { id, chunk } => cx.send(FromWorkloads::Log { id, chunk }.into()),
         }
         self.store_if_due(cx);
@@ -158,20 +178,73 @@ impl Workloads {
             };
             let mut status = instance.status();
             // The master may give its room to another once it has stopped, so no later agent may start it again.
-            if status.state == InstanceState::Stopped && instance.awaited_write > self.writes.ended
-            {
-                status.state = InstanceState::Stopping;
+            if status.has_ended && instance.awaited_write > self.writes.ended {
+                (status.state, status.has_ended) = (InstanceState::Stopping, false);
             }
             if instance.reported.replace(status.clone()).as_ref() != Some(&status) {
                 changed.push((id, status));
             }
         }
         if std::mem::take(&mut self.is_report_due) && changed.is_empty() {
-            self.send_report(cx, Vec::new());
+            self.send_report(cx, Vec::new(), Vec::new());
         }
         changed
             .chunks(Report::INSTANCES_PER_PAGE)
-            .for_each(|page| self.send_report(cx, page.into()));
+            .for_each(|page| self.send_report(cx, page.into(), Vec::new()));
+    }
+
+    pub(crate) fn measure(&mut self, cx: &mut Context) {
+        self.measuring = Measuring::UnderWay;
+        emit(cx, WorkloadEffect::Measure);
+    }
+
+    fn measure_within(&mut self, cx: &mut Context, ms: u64) {
+        let time = cx.now.steady.plus_ms(ms);
+        if matches!(self.measuring, Measuring::Off)
+            || matches!(self.measuring, Measuring::DueAt(due) if time < due)
+        {
+            self.measuring = Measuring::DueAt(time);
+            cx.timers.set(Timer::Measure, time);
+        }
+    }
+
+    fn handle_measured(&mut self, cx: &mut Context, measurement: &Measurement) {
+        let (now, mut usage) = (cx.now.steady, Vec::new());
+        for (&id, instance) in &mut self.instances {
+            if !instance.task_ids().any(|task| measurement.tasks.contains_key(&task))
+                && instance.meter.is_none()
+            {
+                continue;
+            }
+            let samples = Vec::from_iter(
+                instance
+                    .task_ids()
+                    .map(|task| measurement.tasks.get(&task).copied().unwrap_or_default()),
+            );
+            let spec = &instance.revision.spec;
+            let meter = instance.meter.get_or_insert_with(|| {
+                Meter::new(
+                    cx.config.reclaiming,
+                    Load::of(&spec.resources()),
+                    !spec.priority.is_preemptible(),
+                    now,
+                    &samples,
+                )
+            });
+            meter.note(now, &samples);
+            usage.extend(meter.take_report(now).map(|it| (id, it)));
+        }
+        let (evicted, pause_ms) = memory_guard::guard(cx, &mut self.instances, measurement);
+        for id in evicted {
+            self.advance(cx, id);
+        }
+        usage
+            .chunks(Report::INSTANCES_PER_PAGE)
+            .for_each(|page| self.send_report(cx, Vec::new(), page.into()));
+        self.measuring = Measuring::Off;
+        if self.instances.values().any(Instance::has_live_tasks) {
+            self.measure_within(cx, pause_ms);
+        }
     }
 
     pub(crate) fn ask_for_lease(&mut self, cx: &mut Context) {
@@ -212,7 +285,10 @@ impl Workloads {
                 Instance::new(*assigned, self.revisions[&assigned.revision].clone())
             });
             // A restored master may ask for an instance that has stopped here. It then starts again, in its folder.
-            if instance.has_stopped() && assigned.goal != Goal::Stop {
+            if instance.has_stopped()
+                && instance.stored.end.is_none()
+                && assigned.goal != Goal::Stop
+            {
                 let stored =
                     StoredInstance { assigned: *assigned, units: None, ..instance.stored.clone() };
                 *instance = Instance::restore(cx, stored, instance.revision.clone());
@@ -220,7 +296,8 @@ impl Workloads {
             if assigned.goal > instance.goal() {
                 (instance.stored.assigned.goal, instance.awaited_write) = (assigned.goal, write);
             }
-            (instance.stored.assigned.count, instance.is_dropped) = (assigned.count, false);
+            instance.stored.assigned = Assigned { goal: instance.goal(), ..*assigned };
+            instance.is_dropped = false;
         }
         for instance in
             self.instances.values_mut().filter(|it| dropped.contains(&it.stored.assigned.id))
@@ -260,6 +337,7 @@ impl Workloads {
         if instance.goal() == Goal::Run
             && instance.stored.ports.is_some()
             && instance.stored.units.is_none()
+            && !self.waits_for_victims(&instance)
         {
             instance.stored.units = self.free_units(cx, &instance);
             instance.awaited_write = instance
@@ -267,6 +345,13 @@ impl Workloads {
                 .units
                 .as_ref()
                 .map_or(instance.awaited_write, |_| self.writes.want());
+        }
+        // The master places an evicted instance elsewhere once it hears of the end, so no later agent may start it again.
+        if instance.stored.end.is_some()
+            && !instance.revision.spec.runs_once
+            && !std::mem::replace(&mut instance.is_end_written, true)
+        {
+            instance.awaited_write = self.writes.want();
         }
         let may_act = instance.awaited_write <= self.writes.ended;
         if may_act {
@@ -277,8 +362,14 @@ impl Workloads {
             None => cx.timers.cancel(Timer::Instance(id)),
         }
         let has_stopped = may_act && instance.has_stopped();
-        let has_freed_units =
-            has_stopped && instance.stored.units.take().is_some_and(|it| !it.is_empty());
+        let has_freed_room = has_stopped && instance.stored.units.take().is_some();
+        if instance.has_live_tasks() && instance.meter.is_none() {
+            let is_guarded = instance.revision.spec.priority.is_preemptible();
+            self.measure_within(
+                cx,
+                if is_guarded { FIRST_MEASUREMENT_MS } else { memory_guard::MAX_PAUSE_MS },
+            );
+        }
         if has_stopped && instance.is_dropped {
             self.writes.want();
             emit(cx, WorkloadEffect::Remove(id));
@@ -286,9 +377,22 @@ impl Workloads {
             self.instances.insert(id, instance);
             self.report_soon(cx, [id]);
         }
-        if has_freed_units {
-            self.advance_where(cx, |it| it.goal() == Goal::Run && it.stored.units.is_none());
+        if has_freed_room {
+            self.advance_where(cx, |it| {
+                it.goal() == Goal::Run && it.stored.ports.is_some() && it.stored.units.is_none()
+            });
         }
+    }
+
+    fn waits_for_victims(&self, instance: &Instance) -> bool {
+        let is_in_the_way = |other: &Instance| {
+            other.goal() == Goal::Stop
+                && other.has_live_tasks()
+                && other.revision.spec.priority > instance.revision.spec.priority
+        };
+        let Assigned { id, preemption, .. } = instance.stored.assigned;
+        preemption == Some(PreemptionRole::Waits)
+            && self.instances.range(..id).any(|(_, other)| is_in_the_way(other))
     }
 
     /// The lowest units that no other instance has. `None` while too few are free.
@@ -338,13 +442,19 @@ impl Workloads {
         self.unreported.extend(ids);
     }
 
-    fn send_report(&mut self, cx: &mut Context, instances: Vec<(InstanceId, InstanceStatus)>) {
+    fn send_report(
+        &mut self,
+        cx: &mut Context,
+        instances: Vec<(InstanceId, InstanceStatus)>,
+        usage: Vec<(InstanceId, Usage)>,
+    ) {
         self.reports += 1;
         let report = Report {
             incarnation: cx.session.incarnation(),
             number: self.reports,
             generation: self.generation,
             instances,
+            usage,
         };
         cx.send(FromWorkloads::Report(report).into());
     }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use covey_spec::{ArtifactId, SecretString};
 use covey_types::MonoTime;
 use covey_wire::{Assigned, Generation, LogChunk, LogRequest, NameChanges, Revision};
-use covey_workload::{Cause, InstanceId, Ports, TaskSpec};
+use covey_workload::{Cause, InstanceId, Ports, Priority, TaskSpec};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +33,17 @@ pub struct StoredInstance {
     /// Which units of each named resource it has. Present once its tasks may have started.
     pub units: Option<BTreeMap<String, Vec<u32>>>,
     pub restarts: u32,
+    /// The numbers of the tasks that have run once, and have exited with 0.
+    pub finished_tasks: BTreeSet<usize>,
+    /// Present once the host has ended it by itself.
+    pub end: Option<InstanceEnd>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum InstanceEnd {
+    Finished,
+    Cut(Cause),
 }
 
 #[derive(Debug)]
@@ -53,6 +65,10 @@ pub enum WorkloadEffect {
     /// Find a task that an earlier agent may have started. [`TaskEvent::Ended`] comes at once if it is gone.
     Adopt(TaskId),
     Stop(TaskId),
+    /// Like [`Self::Stop`], with no time to stop.
+    Kill(TaskId),
+    /// Answer with [`WorkloadEvent::Measured`].
+    Measure,
     /// The task may run until this time.
     Renew {
         task: TaskId,
@@ -73,6 +89,12 @@ pub struct TaskStart {
     pub name: String,
     /// With Covey's own variables in its `env`.
     pub spec: TaskSpec,
+    pub secrets: BTreeMap<String, SecretString>,
+    /// The artifact that the spec's `root` names.
+    pub root: Option<ArtifactId>,
+    pub priority: Priority,
+    /// An exit with 0 is [`TaskEvent::Finished`].
+    pub runs_once: bool,
     pub user: Option<String>,
     pub ip: String,
     /// The ports of all the instance's tasks.
@@ -101,6 +123,23 @@ pub enum WorkloadEvent {
         id: u64,
         chunk: LogChunk,
     },
+    Measured(Measurement),
+}
+
+#[derive(Debug, Default)]
+pub struct Measurement {
+    /// Only of the tasks that are running, and have cgroups.
+    pub tasks: BTreeMap<TaskId, TaskSample>,
+    /// What the host offers, and how much more all its processes could have before it must evict. The latter may be less than none.
+    pub offered_bytes: u64,
+    pub spare_bytes: i64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TaskSample {
+    /// Since the task last started.
+    pub cpu_us: u64,
+    pub memory_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,4 +150,8 @@ pub enum TaskEvent {
     Healthy,
     /// All its processes are gone. There is no cause if it was told to stop, or if the host has rebooted.
     Ended(Option<Cause>),
+    /// Like [`Self::Ended`], for a task that runs once and has exited with 0.
+    Finished,
+    /// A task that runs once has written to its log.
+    HasOutput,
 }

@@ -1,11 +1,13 @@
-//! Who may do what: users and their rights, their bearer tokens, join tokens, and the fleet's rules.
+//! Who may do what: users and their rights, their bearer tokens, join tokens, secrets, and the fleet's rules.
 
 mod join_tokens;
 mod rules;
+mod secrets;
 mod users;
 
 pub(crate) use self::join_tokens::JoinTokens;
 pub(crate) use self::rules::FleetRules;
+pub(crate) use self::secrets::{Secrets, check_values, committed_values};
 pub(crate) use self::users::{NewBearer, Users};
 use crate::api::Caller;
 use crate::error::ApiError;
@@ -15,6 +17,7 @@ pub(crate) struct Access {
     pub(crate) users: Users,
     pub(crate) join_tokens: JoinTokens,
     pub(crate) rules: FleetRules,
+    pub(crate) secrets: Secrets,
 }
 
 impl Access {
@@ -23,6 +26,7 @@ impl Access {
             users: Users::load(store)?,
             join_tokens: JoinTokens::load(store)?,
             rules: FleetRules::load(store)?,
+            secrets: Secrets::load(store)?,
         })
     }
 

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use covey_access::{Ability, Right};
-use covey_api_types::GrantRequest;
+use covey_api_types::{GrantRequest, QuotaRequest};
 use covey_hosts::{Inventory, check_name};
 use covey_types::Key;
+use covey_workload::Priority;
 
 use crate::api::{AuditAction, Caller, Directory, Effect, IssuedToken};
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::store::{
-    BEARERS, BearerPurpose, BearerRecord, ReadTables, Store, StoreError, USERS, UserRecord,
+    BEARERS, BearerPurpose, BearerRecord, QuotaRecord, ReadTables, Store, StoreError, USERS,
+    UserRecord,
 };
 use crate::text::rfc3339;
 
@@ -19,6 +21,7 @@ use crate::text::rfc3339;
 const MAX_RIGHTS: usize = 100;
 const MAX_BEARER_MS: u64 = 366 * 86_400_000;
 const MAX_BEARERS_EACH: usize = 100;
+const MAX_QUOTA_CPUS: f64 = 1e9;
 
 pub(crate) struct Users(Arc<Directory>);
 
@@ -114,6 +117,35 @@ impl Users {
         limits.needs_approval = request.needs_approval.unwrap_or(limits.needs_approval);
         self.check_an_admin_remains(&user)?;
         Ok(user)
+    }
+
+    /// Returns a user as a new quota would leave them.
+    pub(crate) fn with_quota(&self, request: &QuotaRequest) -> Result<UserRecord, ApiError> {
+        let &QuotaRequest { ref user, priority, cpus, memory_bytes } = request;
+        if priority == Priority::BestEffort {
+            return Err(ApiError::invalid("best-effort work needs no quota, and can have none"));
+        }
+        if cpus.is_some_and(|cpus| !(0.0..=MAX_QUOTA_CPUS).contains(&cpus)) {
+            return Err(ApiError::invalid(format!(
+                "a quota's CPUs must be from 0 to {MAX_QUOTA_CPUS}"
+            )));
+        }
+        let mut user = UserRecord::clone(&*self.active(user)?);
+        let millicpus = cpus.map(|cpus| (cpus * 1000.0).round() as u64);
+        user.quotas.insert(priority, QuotaRecord { millicpus, memory_bytes });
+        Ok(user)
+    }
+
+    pub(crate) fn without_quota(
+        &self,
+        name: &str,
+        priority: Priority,
+    ) -> Result<UserRecord, ApiError> {
+        let mut user = UserRecord::clone(&*self.active(name)?);
+        match user.quotas.remove(&priority) {
+            Some(_) => Ok(user),
+            None => Err(ApiError::not_found(format!("{} has no quota for {priority}", user.name))),
+        }
     }
 
     pub(crate) fn revoke(

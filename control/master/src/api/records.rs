@@ -4,8 +4,8 @@
 //! whether, and how, it is stored.
 
 use covey_api_types::{
-    Alert, GrantRequest, Group, LabelRequest, Rules, ScheduledRun, Submitted, TopologyRequest,
-    UserInfo, UserLimits,
+    Alert, GrantRequest, Group, LabelRequest, QuotaRequest, Rules, ScheduledRun, Submitted,
+    TopologyRequest, UserInfo, UserLimits,
 };
 
 use super::values::Proposal;
@@ -16,7 +16,7 @@ use crate::store::{
 
 impl From<&UserRecord> for UserInfo {
     fn from(user: &UserRecord) -> Self {
-        let UserRecord { name, rights, limits, revoked, id: _, key: _ } = user.clone();
+        let UserRecord { name, rights, limits, revoked, id: _, key: _, quotas: _ } = user.clone();
         let LimitsRecord { max_tasks, max_rate, needs_approval } = limits;
         let limits = UserLimits { max_tasks, max_rate, needs_approval };
         Self { name, rights, limits, revoked, certificate: None }
@@ -116,6 +116,10 @@ impl From<Proposal> for ChangeRecord {
             Proposal::Topology(TopologyRequest { text, dry_run: _ }) => Self::Topology { text },
             Proposal::Rules(rules) => Self::Rules(rules.into()),
             Proposal::Workload(change) => Self::Workload(change),
+            Proposal::Quota(QuotaRequest { user, priority, cpus, memory_bytes }) => {
+                Self::Quota { user, priority, cpus, memory_bytes }
+            }
+            Proposal::RemoveQuota { user, priority } => Self::RemoveQuota { user, priority },
         }
     }
 }
@@ -136,6 +140,10 @@ impl From<ChangeRecord> for Proposal {
             ChangeRecord::Topology { text } => Self::Topology(TopologyRequest { text, dry_run }),
             ChangeRecord::Rules(rules) => Self::Rules(rules.into()),
             ChangeRecord::Workload(change) => Self::Workload(change),
+            ChangeRecord::Quota { user, priority, cpus, memory_bytes } => {
+                Self::Quota(QuotaRequest { user, priority, cpus, memory_bytes })
+            }
+            ChangeRecord::RemoveQuota { user, priority } => Self::RemoveQuota { user, priority },
         }
     }
 }

@@ -14,10 +14,11 @@ use covey_api_types::{
     SyncHost, SyncInfo, SyncRequest, TerminalRoute, TokenRequest, TopologyInfo, UserInfo,
 };
 use covey_api_types::{
-    DeployRequest, Deployed, Endpoints, InstanceInfo, VersionInfo, Why, WorkloadInfo,
+    Capacity, DeployRequest, Deployed, Endpoints, InstanceInfo, QuotaInfo, SecretInfo, SecretSet,
+    VersionInfo, Why, WorkloadInfo,
 };
 use covey_hosts::MasterContact;
-use covey_spec::{ArtifactContent, ArtifactId, JobRequest};
+use covey_spec::{ArtifactContent, ArtifactId, JobRequest, SecretString};
 use covey_stats::Period;
 use covey_tree::topology::Topology;
 use covey_types::{HostId, JobId, Key};
@@ -29,7 +30,7 @@ use super::effect::JobUpdate;
 use super::input::ClientId;
 use super::parsed_topology::ParsedTopology;
 use super::values::*;
-use super::values::{LogSource, WorkloadControl};
+
 use crate::store::{AuthorityRecord, FileId, PeriodKey, SealedArtifact, UserRecord};
 
 /// Ties a request to the type of its answer, so that a driver can offer one typed call for all of them.
@@ -149,6 +150,8 @@ requests! {
         ControlWorkload { caller: Caller, name: String, control: WorkloadControl } -> Deployed;
         PromoteWorkload { caller: Caller, name: String } -> WorkloadInfo;
         RemoveWorkload { caller: Caller, name: String } -> WorkloadInfo;
+        SetSecret { caller: Caller, name: String, value: SecretString } -> SecretSet;
+        RemoveSecret { caller: Caller, name: String } -> SecretInfo;
 
         /// With a `key`, which the driver has found valid, it also orders the user's certificate.
         AddUser { caller: Caller, name: String, key: Option<Key> } -> (UserInfo, Option<CertificateOrder>);
@@ -287,6 +290,12 @@ requests! {
         /// `None` if the endpoints still have the tag `unless`.
         ListEndpoints { caller: Caller, name: String, unless: Option<String> } -> Option<Endpoints>;
         ListLogs { caller: Caller, name: String, index: Option<u32> } -> Vec<LogSource>;
+        /// `from` is how many sources the asker has had of `revision`. `None` if the workload is no batch.
+        ListBatchLogs { caller: Caller, name: String, revision: JobId, from: usize } -> Option<BatchLogs>;
+        ListSecrets { caller: Caller } -> Vec<SecretInfo>;
+        /// All users' for an auditor, and else the caller's own.
+        ListQuotas { caller: Caller } -> Vec<QuotaInfo>;
+        SumCapacity { caller: Caller } -> Option<Capacity>;
         /// False if the host is offline. The chunk comes as an effect under `id`. The driver has the host from [`ListLogs`].
         AskForLog { host: HostId, id: u64, request: covey_wire::LogRequest } -> bool;
 

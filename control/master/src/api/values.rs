@@ -29,6 +29,11 @@ pub enum Proposal {
     RemoveGroup(String),
     Topology(TopologyRequest),
     Rules(Rules),
+    Quota(covey_api_types::QuotaRequest),
+    RemoveQuota {
+        user: String,
+        priority: covey_workload::Priority,
+    },
     /// A change of a workload that needs a second person. Only the master makes such a proposal.
     Workload(crate::store::WorkloadChange),
 }
@@ -293,6 +298,8 @@ pub enum WorkloadControl {
     Scale(u32),
     Rollback(Option<u32>),
     Restart(Option<u32>),
+    /// Runs a batch's failed indices again.
+    Retry,
     Stop,
 }
 
@@ -305,4 +312,15 @@ pub struct LogSource {
     pub host: HostId,
     pub host_name: String,
     pub has_ended: bool,
+}
+
+/// What a follower of a batch's output has yet to hear.
+#[derive(Clone, Debug)]
+pub struct BatchLogs {
+    /// It changes when the batch is run afresh. The list then starts again.
+    pub revision: JobId,
+    /// A log is listed once it has output, and again when its instance has ended.
+    pub sources: Vec<LogSource>,
+    /// The batch has ended, or has stopped.
+    pub is_over: bool,
 }

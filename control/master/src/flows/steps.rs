@@ -80,10 +80,12 @@ impl StepStarter<'_, '_> {
                     Some(awaited) => awaited,
                     None => self.deploy(&caller, action)?,
                 };
-                let info = self.env.workloads.find_own(&caller, &name)?.describe();
+                let info = self.env.workloads.catalog.find_own(&caller, &name)?.describe();
                 Ok(match info.verdict(version) {
                     Some(Ok(())) => StartResult::Done { note: info.summary() },
-                    Some(Err(error)) => StartResult::Refused(error.replace('\n', "; ")),
+                    Some(Err(error)) => StartResult::Refused(
+                        Vec::from_iter(error.lines().map(str::trim)).join("; "),
+                    ),
                     None => StartResult::Waiting {
                         note: info.summary(),
                         version: format!("{name}:{version}"),
@@ -212,7 +214,9 @@ pub(super) fn deploy_request(
     files: &BTreeMap<String, String>,
     action: &StepAction,
 ) -> Result<Option<DeployRequest>, ApiError> {
-    let StepAction::Deploy { file, params, allow_dangerous } = action else { return Ok(None) };
+    let StepAction::Deploy { file, params, allow_dangerous, restart } = action else {
+        return Ok(None);
+    };
     let text = files
         .get(file)
         .ok_or_else(|| ApiError::invalid(format!("the request's workloads lack {file:?}")))?;
@@ -222,5 +226,6 @@ pub(super) fn deploy_request(
         params: params.clone(),
         dry_run: false,
         allow_dangerous: *allow_dangerous,
+        restart: *restart,
     }))
 }

@@ -25,6 +25,7 @@ use crate::text::THE_MASTER;
 /// A change that has passed its checks, and so cannot fail.
 enum Checked {
     User(UserRecord),
+    Quotas(UserRecord),
     Labels { hosts: Vec<HostId>, labels: std::collections::BTreeMap<String, String> },
     Group(covey_api_types::Group),
     RemoveGroup(String),
@@ -76,6 +77,10 @@ pub(super) fn make(
             cx.audit(actor, AuditAction::User, None, &format!("granted {answer}"));
             state.access.users.save(cx, user);
         }
+        Checked::Quotas(user) => {
+            audit_proposal(cx);
+            state.access.users.save(cx, user);
+        }
         Checked::Labels { hosts, labels } => {
             let about = Some(AuditedHosts::new(hosts.iter().copied()));
             cx.audit_about(about, actor, AuditAction::Change, None, &json!(proposal).to_string());
@@ -125,6 +130,17 @@ fn check(
             let user = state.access.users.with_grant(user, request, registry.inventory())?;
             let answer = json!(UserInfo::from(&user));
             (Checked::User(user), answer)
+        }
+        Proposal::Quota(request) => {
+            let user = state.access.users.with_quota(request)?;
+            let answer = json!(state.workloads.describe_quota(&user, request.priority));
+            (Checked::Quotas(user), answer)
+        }
+        Proposal::RemoveQuota { user, priority } => {
+            let answer = json!(
+                state.workloads.describe_quota(&*state.access.users.active(user)?, *priority)
+            );
+            (Checked::Quotas(state.access.users.without_quota(user, *priority)?), answer)
         }
         Proposal::Labels(request) => {
             check_labels(&request.labels)?;

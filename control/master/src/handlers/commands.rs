@@ -2,7 +2,7 @@
 
 use super::workloads;
 use super::{
-    approvals, artifacts, certificates, changes, drains, history, job_control, membership,
+    approvals, artifacts, certificates, changes, drains, history, job_control, membership, secrets,
     security, syncs, uploads, users,
 };
 use crate::api::request::Command;
@@ -86,6 +86,11 @@ pub(super) fn carry_out(
         }
         Command::RemoveWorkload(it) => {
             Reply::RemoveWorkload(workloads::remove(state, cx, &it.caller, &it.name)?)
+        }
+
+        Command::SetSecret(it) => Reply::SetSecret(secrets::set(state, cx, it)?),
+        Command::RemoveSecret(it) => {
+            Reply::RemoveSecret(secrets::remove(state, cx, &it.caller, &it.name)?)
         }
 
         Command::AddUser(it) => Reply::AddUser(users::add_user(state, cx, it)?),

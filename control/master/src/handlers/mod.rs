@@ -13,6 +13,7 @@ mod job_control;
 mod membership;
 mod messages;
 mod offline;
+mod secrets;
 mod security;
 mod syncs;
 mod uploads;
@@ -113,7 +114,9 @@ pub(crate) fn handle_input(state: &mut Subsystems, cx: &mut Context, input: Inpu
                 let view =
                     SyncView { hosts, access: &state.access, catalog: &state.artifacts.catalog };
                 state.syncs.evaluate(cx, view, &mut state.alerts);
-                state.workloads.evaluate(cx, &mut state.alerts);
+                let view =
+                    WorkloadView { hosts, access: &state.access, artifacts: &state.artifacts };
+                state.workloads.evaluate(cx, view, &mut state.alerts);
             }
         }
         Input::OwnLoad(load) => state.utilization.record(cx, hosts, MASTER, &load),

@@ -50,7 +50,7 @@ pub(super) fn control(
     ControlWorkload { caller, name, control }: ControlWorkload,
 ) -> Result<Deployed, ApiError> {
     let caller = &state.access.users.refreshed(&caller)?;
-    let change = deploys::change_for(state.workloads.find_own(caller, &name)?, control)?;
+    let change = deploys::change_for(state.workloads.catalog.find_own(caller, &name)?, control)?;
     make_or_propose(state, cx, caller, change)
 }
 
@@ -75,7 +75,7 @@ pub(super) fn promote(
     name: &str,
 ) -> Result<WorkloadInfo, ApiError> {
     let (workloads, view) = state.workloads();
-    let workload = workloads.find_own(caller, name)?;
+    let workload = workloads.catalog.find_own(caller, name)?;
     if workload.state() != WorkloadState::Paused {
         return Err(ApiError::conflict(format!(
             "no update waits between two waves: {}",
@@ -89,7 +89,7 @@ pub(super) fn promote(
         &format!("promoted version {} of the workload {name}", workload.record().current),
     );
     workloads.promote(cx, view, workload.record().id);
-    Ok(workloads.find_own(caller, name)?.describe())
+    Ok(workloads.catalog.find_own(caller, name)?.describe())
 }
 
 pub(super) fn remove(
@@ -99,7 +99,7 @@ pub(super) fn remove(
     name: &str,
 ) -> Result<WorkloadInfo, ApiError> {
     let (workloads, view) = state.workloads();
-    let workload = workloads.find_own(caller, name)?;
+    let workload = workloads.catalog.find_own(caller, name)?;
     deploys::check_is_removable(workload)?;
     let info = workload.describe();
     workloads.remove(cx, view, workload.record().id)?;
@@ -107,7 +107,7 @@ pub(super) fn remove(
     Ok(info)
 }
 
-fn make_or_propose(
+pub(super) fn make_or_propose(
     state: &mut Subsystems,
     cx: &mut Context,
     caller: &Caller,

@@ -13,8 +13,14 @@ const MAX_FACTS: usize = 64;
 const LASTING_FACTS: [&str; 8] =
     ["os", "distro", "arch", "kernel", "cpus", "memory_mb", "disk_mb", "addresses"];
 /// An old value of these facts would be worse than none.
-const CHANGING_FACTS: [&str; 5] =
-    [covey_workload::Offer::FACT, "load", "memory_free_mb", "disk_free_mb", "clock_skew_seconds"];
+const CHANGING_FACTS: [&str; 6] = [
+    covey_workload::Offer::FACT,
+    covey_workload::Offer::NO_SANDBOX_FACT,
+    "load",
+    "memory_free_mb",
+    "disk_free_mb",
+    "clock_skew_seconds",
+];
 
 pub(super) type Facts = BTreeMap<String, String>;
 

@@ -1,15 +1,16 @@
 //! A job's signed grants, and the record of when each wave of hosts was first granted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use covey_chunking::PayloadDescriptor;
 use covey_rollout::Rollout;
-use covey_spec::{Capabilities, Capability, JobSpec, Operation};
+use covey_spec::{Capabilities, Capability, JobSpec, Operation, SecretString};
 use covey_types::{CipherKey, HostId, JobId, MonoTime, Timestamp, cbor};
 use covey_wire::tree::MASTER;
 use covey_wire::{Down, Grant, encrypt_start};
 use serde_bytes::ByteBuf;
 
+use crate::access::committed_values;
 use crate::config::Statement;
 use crate::context::Context;
 use crate::hosts::Hosts;
@@ -26,6 +27,8 @@ pub(super) struct Grants {
     /// The very bytes that grants name by their hash.
     spec: ByteBuf,
     requires: Capabilities,
+    /// The names of those that its hosts get.
+    stored_secrets: BTreeSet<String>,
     /// Encrypts the job's starts. Each leader draws its own. A ping has nothing to hide, and no key.
     content_key: Option<CipherKey>,
     /// The stored time of each wave, by the steady time that the rollout has for it. A repeated grant must
@@ -39,6 +42,10 @@ impl Grants {
             job: spec.id,
             spec: encoded,
             requires: spec.requires.clone(),
+            stored_secrets: match &spec.operation {
+                Operation::Exec(exec) => exec.stored_secrets.clone(),
+                _ => BTreeSet::new(),
+            },
             content_key: (spec.operation != Operation::Ping).then(|| cx.random_key()),
             wave_times: BTreeMap::new(),
         }
@@ -102,6 +109,7 @@ impl Grants {
                 },
             );
         }
+        let secrets = committed_values(&*cx.store, &record.user, &self.stored_secrets);
         let soonest = cx.now.steady.plus_ms(DELIVERY_MS);
         let start_by = |host| rollout.start_by(host).map(|by| by.max(soonest).as_ms());
         for together in targets.chunks(Grant::MAX_HOSTS) {
@@ -118,7 +126,7 @@ impl Grants {
                     grant: grant.clone(),
                     by_ms: start_by(alike[0]),
                 };
-                self.send_start(cx, hosts, alike, start);
+                self.send_start(cx, hosts, alike, start, &secrets);
             }
         }
     }
@@ -127,17 +135,27 @@ impl Grants {
         let grant = Grant::new(cx.now.wall, cx.epoch, &self.spec, &[host]).asking_for_encryption();
         let grant = cx.signer.sign(Statement::Grant(&grant));
         let start = Down::StartEndpoint { job: self.job, spec: self.spec.clone(), grant };
-        self.send_start(cx, hosts, &[host], start);
+        self.send_start(cx, hosts, &[host], start, &BTreeMap::new());
     }
 
-    fn send_start(&self, cx: &mut Context, hosts: &Hosts, targets: &[HostId], start: Down) {
+    fn send_start(
+        &self,
+        cx: &mut Context,
+        hosts: &Hosts,
+        targets: &[HostId],
+        start: Down,
+        secrets: &BTreeMap<String, SecretString>,
+    ) {
         let Some(key) = self.content_key else { return cx.send_all(targets.to_vec(), start) };
         let online = targets.iter().filter(|&&host| hosts.is_online(host));
         let (too_old, others): (Vec<_>, Vec<_>) =
             online.partition(|&&host| hosts.lacks(host, Capability::Encryption));
         for &host in &others {
             let labels = hosts.registry.get(host).map(|it| it.labels.clone()).unwrap_or_default();
-            cx.send(host, Down::ContentKey { job: self.job, key, labels });
+            cx.send(
+                host,
+                Down::ContentKey { job: self.job, key, labels, secrets: secrets.clone() },
+            );
         }
         cx.send_all(others, encrypt_start(&key, self.job, &start));
         cx.send_all(too_old, start);

@@ -2,6 +2,7 @@
 
 use covey_access::Ability;
 use covey_types::HostId;
+use covey_workload::Kind;
 
 use super::pending;
 use crate::api::{CaStatus, Caller, FleetCounts, FleetMetrics, OnlineCount, ZoneMetrics};
@@ -56,7 +57,13 @@ pub(super) fn metrics(state: &Subsystems, cx: &Context) -> FleetMetrics {
         refusals: cx.counters.refusals,
         security_events: cx.counters.security_events,
         alerts: state.alerts.count_firing(),
-        workloads: state.workloads.iter().map(|it| it.describe()).collect(),
+        workloads: state
+            .workloads
+            .catalog
+            .iter()
+            .filter(|it| it.spec().kind != Kind::Batch)
+            .map(|it| it.describe())
+            .collect(),
     }
 }
 

@@ -11,12 +11,14 @@ use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::{Hosts, Selector, Viewer};
 use crate::text::rfc3339;
+use crate::workloads::Workloads;
 
 const MAX_PAGE: usize = 10_000;
 
 pub(super) fn search(
     cx: &mut Context,
     hosts: &Hosts,
+    workloads: &Workloads,
     caller: &Caller,
     search: &HostSearch,
 ) -> Result<Page<HostInfo>, ApiError> {
@@ -55,7 +57,11 @@ pub(super) fn search(
     };
     let next = (found.len() > limit).then(|| found[limit - 1].to_string());
     Ok(Page {
-        items: found.into_iter().take(limit).filter_map(|id| describe(cx, hosts, id)).collect(),
+        items: found
+            .into_iter()
+            .take(limit)
+            .filter_map(|id| describe(cx, hosts, workloads, id))
+            .collect(),
         next,
     })
 }
@@ -108,7 +114,7 @@ pub(super) fn groups(cx: &mut Context, hosts: &Hosts, caller: &Caller) -> Vec<Gr
     hosts.registry.inventory().groups.iter().filter_map(show).collect()
 }
 
-fn describe(cx: &Context, hosts: &Hosts, id: HostId) -> Option<HostInfo> {
+fn describe(cx: &Context, hosts: &Hosts, workloads: &Workloads, id: HostId) -> Option<HostInfo> {
     let Host { name, ips, zone, labels, facts } = hosts.registry.inventory().get(id)?.clone();
     let version = hosts.registry.get(id)?.contact.as_ref().map(|contact| contact.version.clone());
     let ip = ips.first().map(ToString::to_string);
@@ -128,6 +134,7 @@ fn describe(cx: &Context, hosts: &Hosts, id: HostId) -> Option<HostInfo> {
         version,
         labels,
         facts,
+        capacity: workloads.capacity_of(hosts, id),
     })
 }
 

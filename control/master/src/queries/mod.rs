@@ -12,6 +12,7 @@ pub(crate) use self::artifacts::describe_sharing;
 pub(crate) use self::fleet::{ca_status, hosts_behind};
 pub(crate) use self::jobs::input_state;
 pub(crate) use self::pending::find_pending;
+pub(crate) use self::workloads::describe_secret;
 use crate::api::Reply;
 use crate::api::request::Query;
 use crate::context::Context;
@@ -86,12 +87,13 @@ pub(crate) fn answer(
         Query::ListWorkloads(it) => Reply::ListWorkloads(
             state
                 .workloads
+                .catalog
                 .visible_to(&it.caller)
                 .map(|workload| workload.describe_to(&it.caller))
                 .collect(),
         ),
         Query::ShowWorkload(it) => Reply::ShowWorkload(
-            state.workloads.find_visible(&it.caller, &it.name)?.describe_to(&it.caller),
+            state.workloads.catalog.find_visible(&it.caller, &it.name)?.describe_to(&it.caller),
         ),
         Query::ListInstances(it) => Reply::ListInstances(
             workloads::own(state, &it.caller, &it.name)?.instances(it.from_index, it.most),
@@ -106,6 +108,19 @@ pub(crate) fn answer(
         Query::ListLogs(it) => {
             Reply::ListLogs(workloads::own(state, &it.caller, &it.name)?.log_sources(it.index))
         }
+        Query::ListBatchLogs(it) => Reply::ListBatchLogs(
+            workloads::own(state, &it.caller, &it.name)?.batch_logs(it.revision, it.from),
+        ),
+        Query::ListSecrets(it) => Reply::ListSecrets(
+            state
+                .access
+                .secrets
+                .of(it.caller.name())
+                .map(|it| describe_secret(state, it))
+                .collect(),
+        ),
+        Query::ListQuotas(it) => Reply::ListQuotas(workloads::quotas(state, &it.caller)),
+        Query::SumCapacity(it) => Reply::SumCapacity(workloads::sum_capacity(state, &it.caller)),
         Query::AskForLog(it) => {
             cx.send(
                 it.host,
@@ -113,9 +128,13 @@ pub(crate) fn answer(
             );
             Reply::AskForLog(state.hosts.is_online(it.host))
         }
-        Query::SearchHosts(it) => {
-            Reply::SearchHosts(hosts::search(cx, &state.hosts, &it.caller, &it.search)?)
-        }
+        Query::SearchHosts(it) => Reply::SearchHosts(hosts::search(
+            cx,
+            &state.hosts,
+            &state.workloads,
+            &it.caller,
+            &it.search,
+        )?),
         Query::NameHosts(it) => {
             Reply::NameHosts(hosts::name_all(cx, &state.hosts, it.set.as_deref())?)
         }

@@ -139,7 +139,9 @@ fn hosts_of(state: &Subsystems, author: &str, change: &WorkloadChange) -> Option
     let (inventory, user) =
         (state.hosts.registry.inventory(), state.access.users.named(author).ok()?);
     let mut hosts = BTreeSet::new();
-    for spec in new.into_iter().chain(state.workloads.named(change.name()).map(|it| it.spec())) {
+    for spec in
+        new.into_iter().chain(state.workloads.catalog.named(change.name()).map(|it| it.spec()))
+    {
         hosts.append(&mut inventory.members(&spec.constraints.selection()).ok()?);
     }
     Some(

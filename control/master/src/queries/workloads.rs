@@ -1,13 +1,16 @@
-//! Answers questions about workloads.
+//! Answers questions about workloads, and their secrets and quotas.
 
-use covey_api_types::{Endpoints, Why};
+use covey_access::Ability;
+use covey_api_types::{Capacity, Endpoints, QuotaInfo, SecretInfo, Why};
 
 use crate::api::Caller;
 use crate::api::request::ListEndpoints;
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::Viewer;
+use crate::store::SecretRecord;
 use crate::subsystems::Subsystems;
+use crate::text::rfc3339;
 use crate::workloads::Described;
 
 /// For its owner, an admin or an auditor.
@@ -17,7 +20,8 @@ pub(super) fn visible<'a>(
     name: &str,
 ) -> Result<Described<'a>, ApiError> {
     let (workloads, view) = state.workloads();
-    let id = workloads.find_visible(&view.access.users.refreshed(caller)?, name)?.record().id;
+    let id =
+        workloads.catalog.find_visible(&view.access.users.refreshed(caller)?, name)?.record().id;
     Ok(workloads.described(view, id))
 }
 
@@ -28,7 +32,7 @@ pub(super) fn own<'a>(
     name: &str,
 ) -> Result<Described<'a>, ApiError> {
     let (workloads, view) = state.workloads();
-    let id = workloads.find_own(&view.access.users.refreshed(caller)?, name)?.record().id;
+    let id = workloads.catalog.find_own(&view.access.users.refreshed(caller)?, name)?.record().id;
     Ok(workloads.described(view, id))
 }
 
@@ -51,4 +55,30 @@ pub(super) fn endpoints(
     Ok(Some(workload.endpoint_tag())
         .filter(|tag| unless.as_ref() != Some(tag))
         .map(|tag| Endpoints { tag, items: workload.endpoints() }))
+}
+
+pub(crate) fn describe_secret(state: &Subsystems, record: &SecretRecord) -> SecretInfo {
+    let users = state.workloads.catalog.using_secret(&record.owner, &record.name);
+    SecretInfo {
+        name: record.name.clone(),
+        version: record.version,
+        updated: rfc3339(record.updated_at),
+        workloads: users.map(|it| it.record().name.clone()).collect(),
+    }
+}
+
+pub(super) fn quotas(state: &Subsystems, caller: &Caller) -> Vec<QuotaInfo> {
+    let users = state.access.users.directory().users.values();
+    users
+        .filter(|user| {
+            !user.revoked && (user.id == caller.user.id || caller.user.can(Ability::Audit))
+        })
+        .flat_map(|user| user.quotas.keys().map(|&band| state.workloads.describe_quota(user, band)))
+        .collect()
+}
+
+pub(super) fn sum_capacity(state: &Subsystems, caller: &Caller) -> Option<Capacity> {
+    let viewer = Viewer::new(caller, &state.hosts.registry);
+    let is_visible = |host| viewer.scope.visible().is_none_or(|it| it.contains(&host));
+    state.workloads.sum_capacity(|host| state.hosts.is_online(host) && is_visible(host))
 }

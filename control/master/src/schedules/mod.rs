@@ -83,7 +83,7 @@ impl Schedules {
             .filter(|flow| !flow.attended && flow.resume.is_none() && !job.dry_run && !has_secrets);
         let flow = flow.ok_or_else(|| {
             ApiError::invalid(
-                "a schedule's job must be a flow, with no client, secret, dry run or resume",
+                "a schedule's job must be a flow, with no client, dry run or resume, and no secrets but stored ones",
             )
         })?;
         let tz = tz.unwrap_or("UTC".into());

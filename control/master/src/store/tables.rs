@@ -76,6 +76,10 @@ pub const USERS: Table<u32, UserRecord> = Table::new(b'U');
 /// Keyed by the hash of the token, which itself is kept nowhere.
 pub const BEARERS: Table<Hash, BearerRecord> = Table::new(b'B');
 pub const RULES: Table<(), RulesRecord> = Table::new(b'R');
+/// Keyed by [`SecretRecord::key_of`].
+pub const SECRETS: Table<Hash, SecretRecord> = Table::new(b'C');
+/// The key that encrypts the values of [`SECRETS`]. It is drawn when the first is stored.
+pub const SECRETS_KEY: Table<(), covey_types::CipherKey> = Table::new(b'Q');
 /// The changes that wait for a second person.
 pub const PROPOSALS: Table<JobId, ProposalRecord> = Table::new(b'P');
 /// The audit log alone is stored as the API's types, since clients check its hashes over those very fields.

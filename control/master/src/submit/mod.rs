@@ -123,6 +123,8 @@ pub(crate) fn submit_job(
 ) -> Result<Submitted, ApiError> {
     let caller = &env.access.users.refreshed(caller)?;
     let viewer = Viewer::new(caller, &env.hosts.registry);
+    let directed = direct_to_instance(env, caller, request)?;
+    let request = directed.as_ref().unwrap_or(request);
     let targets = match &origin {
         Origin::Sync(sync) => Targets { hosts: sync.hosts.into(), ..Targets::default() },
         _ if request.is_put() => Targets { hosts: vec![MASTER], ..Targets::default() },
@@ -195,6 +197,24 @@ pub(crate) fn submit_job(
     }
     let queued = start(env, record, validated, targets.hosts, absent, origin.step());
     Ok(Submitted { id: Some(id), queued: env.hosts.fold(queued), ..answer })
+}
+
+/// Gives a shell in an instance that instance's host and user. `None` for any other request.
+fn direct_to_instance(
+    env: &JobEnv,
+    caller: &Caller,
+    request: &JobRequest,
+) -> Result<Option<JobRequest>, ApiError> {
+    let Some(instance) = request.instance_to_enter() else { return Ok(None) };
+    if request.selection != Selection::default() || request.options.run_as.is_some() {
+        return Err(ApiError::invalid(
+            "a shell in an instance has that instance's host and user, and takes no others",
+        ));
+    }
+    let found = env.workloads.find_task(caller, instance)?;
+    let mut request = request.clone().with_selection(Selection::of(env.hosts.name(found.host)));
+    request.options.run_as = found.user;
+    Ok(Some(request))
 }
 
 pub(crate) fn select_targets(

@@ -33,6 +33,7 @@ pub(super) fn build(
             request.to_upgrade().map(Operation::Upgrade).map_err(ApiError::invalid)
         }
         JobAction::Exec(request) => {
+            env.access.secrets.check(viewer.caller.name(), &request.stored_secrets)?;
             let script = request
                 .script
                 .as_ref()
@@ -52,7 +53,14 @@ pub(super) fn build(
                 )));
             }
             let exec = request.to_exec(client).map_err(ApiError::invalid)?;
-            Ok(Operation::Exec(Exec { rules: env.access.rules.dangerous().rules(), ..exec }))
+            let found =
+                request.instance.as_ref().map(|it| env.workloads.find_task(viewer.caller, it));
+            let beside = found.transpose()?.map(|it| it.task);
+            Ok(Operation::Exec(Exec {
+                beside,
+                rules: env.access.rules.dangerous().rules(),
+                ..exec
+            }))
         }
         JobAction::Push(request) if let Some(reference) = request.artifact() => {
             let record = env.artifacts.catalog.find(&viewer.caller.user, reference)?;

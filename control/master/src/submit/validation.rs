@@ -123,6 +123,8 @@ fn ability_to_run_as(request: &JobRequest) -> Option<Ability> {
         JobKind::Push if request.as_push().is_some_and(|push| push.for_upgrade) => None,
         JobKind::Ping | JobKind::Flow | JobKind::Upgrade => None,
         JobKind::Exec => Some(Ability::Exec),
+        // A shell in an instance has that instance's user.
+        JobKind::Shell if request.instance_to_enter().is_some() => None,
         JobKind::Shell => Some(Ability::Shell),
         JobKind::Push => Some(Ability::Push),
         JobKind::Pull => Some(Ability::Pull),

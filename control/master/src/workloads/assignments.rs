@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use covey_scheduler::Room;
 use covey_spec::Capability;
 use covey_types::{HostId, MonoTime};
 use covey_wire::{
@@ -96,6 +97,11 @@ impl Assignments {
         true
     }
 
+    /// Has this revision sent again to each host, with its next assignment.
+    pub(super) fn resend(&mut self, revision: RevisionId) {
+        self.links.values_mut().for_each(|link| _ = link.revisions.remove(&revision));
+    }
+
     pub(super) fn has_assigned(&self, host: HostId) -> bool {
         self.links.get(&host).is_some_and(|link| link.generation.is_some())
     }
@@ -151,6 +157,7 @@ impl Assignments {
                 index: it.index,
                 count: count_of(it.workload),
                 goal: it.goal,
+                preemption: it.preemption,
             });
             let ip =
                 instances::ip_of(view.hosts, host).map(|ip| ip.to_string()).unwrap_or_default();
@@ -240,10 +247,14 @@ fn revision_of(view: WorkloadView, shape: &Shape) -> Revision {
             view.artifacts.catalog.by_reference(reference)?.sealed.content.clone(),
         ))
     };
+    // A reservation's host has nothing to run.
+    let mut spec = shape.spec.clone();
+    spec.tasks.retain(|_, _| !matches!(shape.claim.room, Room::Holds(_)));
     Revision {
         id: shape.revision,
         workload: shape.workload.clone(),
-        spec: shape.spec.clone(),
-        artifacts: shape.spec.artifacts().filter_map(content).collect(),
+        artifacts: spec.artifacts().filter_map(content).collect(),
+        secrets: view.access.secrets.values(&shape.deployer, spec.secrets()),
+        spec,
     }
 }

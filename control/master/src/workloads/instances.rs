@@ -5,22 +5,31 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use covey_scheduler::{Demand, Machine};
+use covey_scheduler::{Claim, Demand, Ledger, Preemption, Room};
 use covey_types::{HostId, HostMap, JobId, MonoTime};
-use covey_wire::{Goal, NameChange};
-use covey_workload::{InstanceId, InstanceSpec, InstanceState, Offer, RevisionId};
+use covey_wire::{Goal, NameChange, PreemptionRole};
+use covey_workload::{
+    Cause, InstanceId, InstanceReason, InstanceSpec, InstanceState, Load, Offer, Resources,
+    RevisionId, Usage,
+};
 
+use crate::api::LogSource;
 use crate::context::Context;
 use crate::defect::Defect;
 use crate::hosts::Hosts;
 use crate::store::{INSTANCES, InstanceRecord, WorkloadId};
+
+/// After an eviction, a host gets no preemptible instance for this long.
+const SHORT_FOR_MS: u64 = 5000;
 
 /// What all the instances of one revision share.
 pub(super) struct Shape {
     pub(super) revision: RevisionId,
     pub(super) workload: String,
     pub(super) spec: InstanceSpec,
-    pub(super) demand: Demand,
+    pub(super) claim: Claim,
+    /// The user whose secrets its tasks get.
+    pub(super) deployer: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,13 +46,17 @@ pub(super) struct Instance {
     pub(super) healthy_since: Option<MonoTime>,
     /// Present while it is among its workload's endpoints.
     pub(super) listed_at: Option<IpAddr>,
+    /// As its host has last measured it.
+    pub(super) used: Load,
 }
 
 /// A host that has been considered for an instance.
 #[derive(Default)]
 struct Site {
-    machine: Machine,
+    ledger: Ledger,
     has_offer: bool,
+    /// Until when it counts as short of memory.
+    short_until: MonoTime,
     /// Those that have not ended.
     instances: BTreeMap<InstanceId, Key>,
 }
@@ -66,6 +79,19 @@ pub(super) struct Instances {
     pub(super) news: News,
     /// The hosts that have gained room.
     pub(super) freed: BTreeSet<HostId>,
+    /// The instances that something done for another workload has affected, as a preemption does.
+    pub(super) affected: Vec<Key>,
+    /// The sum of all the sites' offers.
+    offered: Resources,
+}
+
+impl Shape {
+    /// What an instance of this shape can use of the room of one that it replaces.
+    pub(super) fn inherits_from(&self, old: &Self) -> Demand {
+        let is_same_room =
+            (self.claim.priority, &self.claim.room) == (old.claim.priority, &old.claim.room);
+        if is_same_room { old.claim.demand.clone() } else { Demand::default() }
+    }
 }
 
 impl Instance {
@@ -75,11 +101,43 @@ impl Instance {
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        self.record.goal == Goal::Stop && self.record.status.state == InstanceState::Stopped
+        self.record.goal == Goal::Stop && self.record.status.has_ended
+    }
+
+    pub(super) fn has_ended_as(&self, state: InstanceState) -> bool {
+        self.has_ended() && self.record.status.state == state
+    }
+
+    /// Why it is not healthy, or why it or one of its tasks has ended.
+    pub(super) fn cause(&self) -> Option<Cause> {
+        let InstanceRecord { preemption, status, .. } = &self.record;
+        let has_result = self.has_ended() && status.state != InstanceState::Stopped;
+        match preemption {
+            Some(PreemptionRole::Victim) if !has_result => {
+                Some(Cause::new(InstanceReason::Preempted, "a higher band has needed its room"))
+            }
+            _ => status.cause.as_deref().cloned(),
+        }
+    }
+
+    pub(super) fn is_stopped_for(&self, reason: InstanceReason) -> bool {
+        !self.is_active() && self.cause().is_some_and(|it| it.reason == reason)
     }
 
     pub(super) fn is_active(&self) -> bool {
         self.record.goal != Goal::Stop
+    }
+
+    pub(super) fn log_sources(&self, hosts: &Hosts) -> impl Iterator<Item = LogSource> {
+        let InstanceRecord { id, index, host, .. } = self.record;
+        self.shape.spec.tasks.keys().map(move |task| LogSource {
+            instance: id,
+            task: task.clone(),
+            index,
+            host,
+            host_name: hosts.name(host).into(),
+            has_ended: self.has_ended(),
+        })
     }
 
     pub(super) fn name_change(&self) -> NameChange {
@@ -144,8 +202,47 @@ impl Instances {
     }
 
     /// `None` if the host offers nothing, or has not been through [`Self::consider`].
-    pub(super) fn machine(&self, host: HostId) -> Option<&Machine> {
-        self.sites.get(host).filter(|site| site.has_offer).map(|site| &site.machine)
+    pub(super) fn ledger(&self, host: HostId) -> Option<&Ledger> {
+        self.sites.get(host).filter(|site| site.has_offer).map(|site| &site.ledger)
+    }
+
+    pub(super) fn ledgers(&self) -> impl Iterator<Item = (HostId, &Ledger)> {
+        self.sites
+            .iter()
+            .filter(|(_, site)| site.has_offer)
+            .map(|(host, site)| (host, &site.ledger))
+    }
+
+    pub(super) fn offered(&self) -> &Resources {
+        &self.offered
+    }
+
+    pub(super) fn is_short_of_memory(&self, host: HostId, now: MonoTime) -> bool {
+        self.sites.get(host).is_some_and(|site| now < site.short_until)
+    }
+
+    pub(super) fn note_eviction(&mut self, host: HostId, now: MonoTime) {
+        self.sites
+            .get_mut(host)
+            .into_iter()
+            .for_each(|site| site.short_until = now.plus_ms(SHORT_FOR_MS));
+    }
+
+    pub(super) fn note_usage(&mut self, host: HostId, measured: &[(Key, Usage)]) {
+        for (key, usage) in measured {
+            self.all
+                .get_mut(key)
+                .into_iter()
+                .for_each(|it| it.used = usage.tasks.iter().copied().sum());
+        }
+        // With this bound, nothing that a host says can overflow a sum.
+        let Some(site) = self.sites.get_mut(host) else { return };
+        let most = Load::of(&site.ledger.offer().resources);
+        if site.ledger.set_reserved(
+            measured.iter().map(|(key, usage)| (key.id, usage.reserved.zip(most, u64::min))),
+        ) {
+            self.freed.insert(host);
+        }
     }
 
     /// From now on the host's offer is followed. A fleet that runs no workloads thus spends nothing on them.
@@ -159,24 +256,40 @@ impl Instances {
     /// Returns whether the host offers more of anything than it did.
     pub(super) fn read_offer(&mut self, hosts: &Hosts, host: HostId) -> bool {
         let Some(site) = self.sites.get_mut(host) else { return false };
-        let fact = hosts.registry.inventory().get(host).and_then(|it| it.facts.get(Offer::FACT));
-        let offer = fact.and_then(|text| text.parse::<Offer>().ok());
-        let has_grown = offer.as_ref().is_some_and(|new| {
-            !site.has_offer || !new.resources.is_within(&site.machine.offer.resources)
-        });
-        (site.has_offer, site.machine.offer) = (offer.is_some(), offer.unwrap_or_default());
+        let (offer, old) = (offer_of(hosts, host), &site.ledger.offer().resources);
+        let has_grown =
+            offer.as_ref().is_some_and(|new| !site.has_offer || !new.resources.is_within(old));
+        self.offered = self.offered.beyond(old);
+        site.has_offer = offer.is_some();
+        site.ledger.set_offer(offer.unwrap_or_default());
+        self.offered.add(&site.ledger.offer().resources);
         has_grown
     }
 
+    /// The instance must fit what its band sees of its host. It preempts as much as it must.
     pub(super) fn add(
         &mut self,
         cx: &mut Context,
         hosts: &Hosts,
-        record: InstanceRecord,
+        mut record: InstanceRecord,
         shape: Arc<Shape>,
     ) {
+        let (host, claim) = (record.host, self.claim_of(&record, &shape));
+        let Preemption { mut victims, must_wait } =
+            self.ledger(host).map(|it| it.preemption_for(&claim)).unwrap_or_default();
+        if must_wait && cx.defect.is(Defect::PreemptsAnyBand) {
+            victims.extend(self.on(host).next().map(|it| it.record.id));
+        }
+        for key in Vec::from_iter(victims.into_iter().filter_map(|id| self.find_on(host, id))) {
+            self.update(cx, hosts, key, |it| {
+                (it.goal, it.preemption) = (Goal::Stop, Some(PreemptionRole::Victim))
+            });
+            self.affected.push(key);
+        }
+        record.preemption = must_wait.then_some(PreemptionRole::Waits);
         cx.stage(INSTANCES.put(record.id, &record));
-        self.news.hosts.insert(record.host);
+        self.news.hosts.insert(host);
+        self.freed.extend(matches!(claim.room, Room::Holds(_)).then_some(host));
         self.index(cx, hosts, record, shape);
     }
 
@@ -188,16 +301,16 @@ impl Instances {
         record: InstanceRecord,
         shape: Arc<Shape>,
     ) {
-        let (host, instance) =
-            (record.host, Instance { record, shape, healthy_since: None, listed_at: None });
-        let key = instance.key();
+        let instance =
+            Instance { record, shape, healthy_since: None, listed_at: None, used: Load::default() };
+        let (host, key) = (instance.record.host, instance.key());
         if !instance.has_ended() {
             self.consider(hosts, host);
-            let demand = self.demand_of(&instance);
+            let claim = self.claim_of(&instance.record, &instance.shape);
             if let Some(site) = self.sites.get_mut(host) {
                 site.instances.insert(key.id, key);
                 if !cx.defect.is(Defect::ForgetsPromises) {
-                    site.machine.promise(&demand);
+                    site.ledger.insert(key.id, claim);
                 }
             }
         }
@@ -222,20 +335,50 @@ impl Instances {
         if has_changed {
             cx.stage(INSTANCES.put(key.id, &instance.record));
         }
-        if has_ended || instance.record.goal != before.goal {
-            self.news.hosts.insert(before.host);
-        }
+        let has_new_goal = instance.record.goal != before.goal;
         self.relist(hosts, key);
         if has_ended {
-            self.release(before.host, key.id);
-            let earlier = self
-                .at(key.workload, key.index)
-                .filter(|it| it.has_ended() && it.record.id != key.id);
-            Vec::from_iter(earlier.map(Instance::key))
-                .into_iter()
-                .for_each(|key| self.remove(cx, key));
+            self.release(before.host, key);
+            self.keep_one_ended(cx, key);
+        } else if has_new_goal {
+            self.news.hosts.insert(before.host);
+            self.renew_claims(before.host, key);
         }
         has_changed
+    }
+
+    /// Of a service's index, the last to end is kept. Of a batch's, the first to finish, and else the last try.
+    fn keep_one_ended(&mut self, cx: &mut Context, last: Key) {
+        let ended = || self.at(last.workload, last.index).filter(|it| it.has_ended());
+        let rank = |it: &&Instance| {
+            let has_finished = it.has_ended_as(InstanceState::Finished);
+            (it.record.revision, has_finished, has_finished && it.key() != last, it.record.id)
+        };
+        let of_batch = ended().filter(|it| it.shape.spec.runs_once).max_by_key(rank);
+        let kept = of_batch.map_or(last, Instance::key);
+        for key in Vec::from_iter(ended().map(Instance::key).filter(|&key| key != kept)) {
+            self.remove(cx, key);
+        }
+    }
+
+    /// Has an index's instances replaced. A batch's index also loses its result, and so runs again.
+    pub(super) fn condemn(
+        &mut self,
+        cx: &mut Context,
+        hosts: &Hosts,
+        workload: WorkloadId,
+        index: u32,
+    ) {
+        let all = self
+            .at(workload, index)
+            .map(|it| (it.key(), it.has_ended() && it.shape.spec.runs_once));
+        for (key, is_result) in Vec::from_iter(all) {
+            if is_result {
+                self.remove(cx, key);
+            } else {
+                self.update(cx, hosts, key, |it| it.is_condemned = true);
+            }
+        }
     }
 
     pub(super) fn set_healthy_since(&mut self, key: Key, since: Option<MonoTime>) {
@@ -247,41 +390,62 @@ impl Instances {
         if let Some(instance) = self.all.remove(&key) {
             cx.stage(INSTANCES.delete(key.id));
             if !instance.has_ended() {
-                self.news.hosts.insert(instance.record.host);
-                self.release(instance.record.host, key.id);
+                self.release(instance.record.host, key);
             }
         }
     }
 
     /// An instance that waits for an older one on its host to stop needs only what that one does not give back.
-    fn demand_of(&self, instance: &Instance) -> Demand {
-        let InstanceRecord { workload, index, host, id, goal, .. } = instance.record;
+    fn claim_of(&self, record: &InstanceRecord, shape: &Shape) -> Claim {
+        let &InstanceRecord { workload, index, host, id, goal, .. } = record;
         let is_replaced = |old: &&Instance| {
             goal == Goal::Prepare
                 && old.record.id < id
                 && old.record.host == host
                 && !old.has_ended()
         };
-        match self.at(workload, index).find(is_replaced) {
-            Some(old) => instance.shape.demand.beyond(&old.shape.demand),
-            None => instance.shape.demand.clone(),
+        let inherited =
+            self.at(workload, index).find(is_replaced).map(|old| shape.inherits_from(&old.shape));
+        Claim {
+            demand: shape.claim.demand.beyond(&inherited.unwrap_or_default()),
+            reserved: self.ledger(host).and_then(|it| it.claim(id)?.reserved),
+            is_stopping: goal == Goal::Stop,
+            ..shape.claim.clone()
         }
     }
 
-    fn release(&mut self, host: HostId, id: InstanceId) {
-        self.sites.get_mut(host).map(|site| site.instances.remove(&id));
-        let mut machine = Machine::default();
-        self.on(host).for_each(|instance| machine.promise(&self.demand_of(instance)));
-        if let Some(site) = self.sites.get_mut(host) {
-            (site.machine.promised, site.machine.instances) = (machine.promised, machine.instances);
+    /// Works out again what the instances of one index take of a host.
+    fn renew_claims(&mut self, host: HostId, of: Key) {
+        let live =
+            self.at(of.workload, of.index).filter(|it| it.record.host == host && !it.has_ended());
+        let claims =
+            Vec::from_iter(live.map(|it| (it.record.id, self.claim_of(&it.record, &it.shape))));
+        let Some(site) = self.sites.get_mut(host) else { return };
+        for (id, claim) in claims {
+            if site.ledger.claim(id).is_some() {
+                site.ledger.insert(id, claim);
+            }
         }
+    }
+
+    fn release(&mut self, host: HostId, key: Key) {
+        let Some(site) = self.sites.get_mut(host) else { return };
+        site.instances.remove(&key.id);
+        if site.ledger.claim(key.id).is_some_and(|it| matches!(it.room, Room::Holds(_))) {
+            self.affected.extend(site.instances.values());
+        }
+        site.ledger.remove(key.id);
+        self.renew_claims(host, key);
+        self.news.hosts.insert(host);
         self.freed.insert(host);
     }
 
     fn relist(&mut self, hosts: &Hosts, key: Key) {
         let Some(instance) = self.all.get_mut(&key) else { return };
         let InstanceRecord { host, goal, ref status, .. } = instance.record;
-        let ip = ip_of(hosts, host).filter(|_| goal == Goal::Run && status.is_healthy);
+        let can_be_reached = !instance.shape.spec.runs_once || !status.ports.is_empty();
+        let ip =
+            ip_of(hosts, host).filter(|_| goal == Goal::Run && status.is_healthy && can_be_reached);
         if ip != instance.listed_at {
             let hash = |ip: IpAddr| {
                 u64::from_le_bytes(
@@ -301,4 +465,8 @@ impl Instances {
 
 pub(super) fn ip_of(hosts: &Hosts, host: HostId) -> Option<IpAddr> {
     hosts.registry.inventory().get(host)?.ips.first().copied()
+}
+
+pub(super) fn offer_of(hosts: &Hosts, host: HostId) -> Option<Offer> {
+    hosts.registry.inventory().get(host)?.facts.get(Offer::FACT)?.parse().ok()
 }

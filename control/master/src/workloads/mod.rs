@@ -4,6 +4,7 @@
 //!
 //! | Module | Decides |
 //! |---|---|
+//! | `catalog` | Who may see which workload |
 //! | `instances` | Nothing: it has every instance, each host's promises, and the endpoints |
 //! | `pools`, `placer` | Which hosts a version may use, and which of them the scheduler chooses |
 //! | `silence` | When a silent host is given up |
@@ -11,63 +12,90 @@
 //! | `update` | When a wave begins, and when an update has succeeded or failed |
 //! | `workload` | Which version should run |
 //! | `reconcile` | All of those together, for one workload |
+//! | `batch`, `reconcile_batch` | Which of a batch's indices wait for room, and when it has ended |
+//! | `queue` | Which batch gets room next |
+//! | `quota` | Whether a user may ask for more |
 //! | `assignments` | What is sent to hosts |
-//! | `describe` | What users are told |
+//! | `describe`, `usage`, `alerts` | What users are told |
 
+mod alerts;
 mod assignments;
+mod batch;
+mod catalog;
 mod describe;
 mod instances;
 mod placer;
 mod pools;
+mod queue;
+mod quota;
 mod reconcile;
+mod reconcile_batch;
 mod silence;
 mod slot;
 #[cfg(test)]
 mod tests;
 mod update;
+mod usage;
 mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use covey_api_types::{Deployed, WorkloadState};
+use covey_api_types::{Capacity, Deployed, QuotaInfo, WorkloadState};
+use covey_scheduler::Ledger;
+use covey_spec::InstanceTask;
 use covey_types::{HostId, JobId, MonoTime};
 use covey_wire::{Goal, Report};
-use covey_workload::{Cause, InstanceStatus, Kind, differences, without_output};
+use covey_workload::{
+    Cause, InstanceReason, InstanceState, InstanceStatus, Kind, Priority, Usage, differences,
+};
 
 use self::assignments::Assignments;
+use self::catalog::Catalog;
 pub(crate) use self::describe::Described;
 use self::instances::{Instance, Instances, Key};
 use self::pools::Pools;
+use self::queue::Queue;
+use self::quota::Account;
 use self::reconcile::Reconciler;
+use self::reconcile_batch::BatchReconciler;
 use self::silence::Silence;
 use self::workload::InUse;
 pub(crate) use self::workload::{Version, Workload};
 use crate::access::Access;
-use crate::alerts::{AlertKind, Alerts};
-use crate::api::Caller;
+use crate::alerts::Alerts;
+use crate::api::{Caller, LogSource};
 use crate::artifacts::Artifacts;
 use crate::context::{Context, Timer, Urgency};
+use crate::defect::Defect;
 use crate::error::ApiError;
 use crate::hosts::{Changed, Hosts};
 use crate::store::{
-    INSTANCES, NewVersion, ReadTables, StoreError, VERSIONS, VersionOutcome, VersionRecord,
-    WORKLOADS, WorkloadId, WorkloadRecord,
+    INSTANCES, NewVersion, ReadTables, Reruns, StoreError, UserRecord, VERSIONS, VersionOutcome,
+    VersionRecord, WORKLOADS, WorkloadId, WorkloadRecord,
 };
 
 /// What a host reports waits this long for other writes to share its commit.
 const STORE_STATUS_WITHIN: Urgency = Urgency { within_ms: 50 };
 /// Workloads that wait for room look again this long after some has come free, and a millisecond later for each thousand hosts.
-const RETRY_MS: u64 = 20;
+const RETRY_MS: u64 = 1;
+/// Preemptible ones also look again this many times less often, since a host stops being short of memory with no event.
+const SLOW_RETRY_FACTOR: u64 = 20;
+const SLOW_RETRY_MS: u64 = 1000;
+/// Of a user's batches that would be removed by themselves, only this many are kept.
+const ENDED_BATCHES_KEPT: usize = 1000;
 /// A reconciliation visits each index that is not settled. With a rest of 1 ms for this many, that takes a small share of the time.
 const INDICES_PER_MS_OF_REST: usize = 200;
 
 pub(crate) struct Workloads {
-    all: BTreeMap<WorkloadId, Workload>,
-    by_name: BTreeMap<String, WorkloadId>,
+    pub(crate) catalog: Catalog,
     system: BTreeSet<WorkloadId>,
+    /// Those that have not ended, by their bands.
+    batches: BTreeSet<(Priority, WorkloadId)>,
     /// The workloads that wait for room, or for other workloads.
     blocked: BTreeSet<WorkloadId>,
+    /// They will look again as soon as they may.
+    is_retry_due: bool,
     fleet: Fleet,
     assignments: Assignments,
 }
@@ -90,6 +118,13 @@ pub(crate) struct WorkloadView<'a> {
     pub(crate) artifacts: &'a Artifacts,
 }
 
+/// A task that a shell can enter.
+pub(crate) struct RunningTask {
+    pub(crate) task: InstanceTask,
+    pub(crate) host: HostId,
+    pub(crate) user: Option<String>,
+}
+
 impl Fleet {
     /// Returns until when a workload rests after a visit of this many indices. Large ones take turns, and small ones never wait.
     fn book_rest(&mut self, now: MonoTime, indices: usize) -> MonoTime {
@@ -105,7 +140,13 @@ impl Fleet {
     fn unsettle_all(&mut self, view: WorkloadView, workload: &mut Workload) {
         workload.unsettled.extend(self.instances.of(workload.record.id).map(|it| it.record.index));
         match workload.spec().kind {
-            Kind::Service => workload.unsettled.extend(0..workload.count()),
+            Kind::Service | Kind::Reservation => workload.unsettled.extend(0..workload.count()),
+            Kind::Batch => {
+                let queued = workload.batch.iter().flat_map(|it| it.queued.iter().copied());
+                workload
+                    .unsettled
+                    .extend(queued.chain(0..workload.spec().count).collect::<Vec<_>>());
+            }
             Kind::System => {
                 let pool =
                     self.pools.get(view.hosts.registry.inventory(), &workload.spec().constraints);
@@ -126,73 +167,44 @@ impl Fleet {
 
 impl Workloads {
     pub(crate) fn load(cx: &mut Context, view: WorkloadView) -> Result<Self, StoreError> {
-        let (store, mut all, mut fleet) = (cx.store.clone(), BTreeMap::new(), Fleet::default());
+        let (store, mut catalog, mut fleet) =
+            (cx.store.clone(), Catalog::default(), Fleet::default());
         for record in store.all(WORKLOADS) {
             let record = record?;
             let versions = store.rows_of(VERSIONS, record.id, 0).collect::<Result<_, _>>()?;
-            all.insert(record.id, Workload::new(record, versions));
+            catalog.insert(Workload::new(record, versions));
         }
         for record in store.all(INSTANCES) {
             let record = record?;
-            let version = all.get(&record.workload).and_then(|it| it.version_of(record.revision));
-            let shape = version
-                .ok_or_else(|| {
-                    StoreError::Missing(format!("the version of the instance {}", record.id))
-                })?
-                .shape
-                .clone();
+            let version =
+                catalog.get(record.workload).and_then(|it| it.version_of(record.revision));
+            let missing =
+                || StoreError::Missing(format!("the version of the instance {}", record.id));
+            let shape = version.ok_or_else(missing)?.shape.clone();
             fleet.instances.index(cx, view.hosts, record, shape);
         }
+        for instance in fleet.instances.iter().filter(|it| it.record.status.has_output) {
+            list_logs(&mut catalog, view, instance, instance.has_ended());
+        }
         let leases =
-            all.values().flat_map(Workload::versions).filter_map(|it| it.shape.spec.lease_ms);
+            catalog.iter().flat_map(Workload::versions).filter_map(|it| it.shape.spec.lease_ms);
         let mut workloads = Self {
             assignments: Assignments::load(cx, leases.max().unwrap_or(0))?,
-            by_name: all.values().map(|it| (it.record.name.clone(), it.record.id)).collect(),
-            system: all
-                .values()
+            system: catalog
+                .iter()
                 .filter(|it| it.spec().kind == Kind::System)
                 .map(|it| it.record.id)
                 .collect(),
+            batches: BTreeSet::new(),
             blocked: BTreeSet::new(),
-            all,
+            is_retry_due: false,
+            catalog,
             fleet,
         };
-        for id in Vec::from_iter(workloads.all.keys().copied()) {
+        for id in Vec::from_iter(workloads.catalog.iter().map(|it| it.record.id)) {
             workloads.reconcile_all_of(cx, view, id);
         }
         Ok(workloads)
-    }
-
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Workload> {
-        self.all.values()
-    }
-
-    pub(crate) fn named(&self, name: &str) -> Option<&Workload> {
-        self.all.get(self.by_name.get(name)?)
-    }
-
-    /// Finds a workload that the caller may change, and whose logs and history they may read.
-    pub(crate) fn find_own(&self, caller: &Caller, name: &str) -> Result<&Workload, ApiError> {
-        match self.find_visible(caller, name)? {
-            workload if caller.owns(&workload.record.owner) => Ok(workload),
-            workload => Err(ApiError::forbidden(format!(
-                "the workload {name} belongs to {}",
-                workload.record.owner
-            ))),
-        }
-    }
-
-    pub(crate) fn find_visible(&self, caller: &Caller, name: &str) -> Result<&Workload, ApiError> {
-        let missing = ApiError::not_found(format!("there is no workload named {name}"));
-        match self.named(name) {
-            Some(workload) if is_visible(workload, caller) => Ok(workload),
-            Some(_) => Err(missing.masking("it is another user's")),
-            None => Err(missing),
-        }
-    }
-
-    pub(crate) fn visible_to(&self, caller: &Caller) -> impl Iterator<Item = &Workload> {
-        self.iter().filter(|it| is_visible(it, caller))
     }
 
     pub(crate) fn described<'a>(
@@ -200,17 +212,69 @@ impl Workloads {
         view: WorkloadView<'a>,
         id: WorkloadId,
     ) -> Described<'a> {
-        Described { workload: &self.all[&id], fleet: &mut self.fleet, view }
+        let workload = self.catalog.get(id).expect("the caller has just found it");
+        let rivals =
+            workload.batch.as_ref().map(|_| self.batches_in(workload.spec().instance.priority));
+        let held = queue::held_by_others(&self.catalog, &rivals.unwrap_or_default(), id);
+        Described { workload, fleet: &mut self.fleet, view, held }
+    }
+
+    /// Finds the task that `NAME/INDEX` or `NAME/INDEX/TASK` stands for, in a workload of the caller's. By default it is the first.
+    pub(crate) fn find_task(&self, caller: &Caller, target: &str) -> Result<RunningTask, ApiError> {
+        let mut parts = target.splitn(3, '/');
+        let (Some(name), Some(Ok(index)), task) =
+            (parts.next(), parts.next().map(str::parse), parts.next())
+        else {
+            return Err(ApiError::invalid(format!(
+                "{target:?} is not an instance, like web/0 or web/0/server"
+            )));
+        };
+        let workload = self.catalog.find_own(caller, name)?;
+        let running = self.fleet.instances.at(workload.record.id, index).filter(|it| {
+            it.is_active()
+                && it.record.status.state == InstanceState::Running
+                && workload.spec().kind != Kind::Reservation
+        });
+        let instance = running.max_by_key(|it| it.listed_at.is_some()).ok_or_else(|| {
+            ApiError::conflict(format!(
+                "{name}/{index} is not running; see `covey workload show {name}`"
+            ))
+        })?;
+        let tasks = Vec::from_iter(instance.shape.spec.tasks.keys().map(String::as_str));
+        let number =
+            tasks.iter().position(|&it| task.is_none_or(|task| it == task)).ok_or_else(|| {
+                ApiError::not_found(format!("{name} has no such task; it has {}", tasks.join(", ")))
+            })?;
+        Ok(RunningTask {
+            task: InstanceTask { instance: instance.record.id, number },
+            host: instance.record.host,
+            user: instance.shape.spec.user.clone(),
+        })
+    }
+
+    pub(crate) fn describe_quota(&self, user: &UserRecord, band: Priority) -> QuotaInfo {
+        self.account(user, band).describe()
+    }
+
+    pub(crate) fn capacity_of(&self, hosts: &Hosts, host: HostId) -> Option<Capacity> {
+        let (instances, mut unused) = (&self.fleet.instances, Ledger::default());
+        let ledger = instances.ledger(host).or_else(|| {
+            unused.set_offer(instances::offer_of(hosts, host)?);
+            Some(&unused)
+        });
+        usage::capacity(instances, ledger.map(|it| (host, it)).into_iter())
+    }
+
+    /// Only of the hosts that some workload has considered.
+    pub(crate) fn sum_capacity(&self, is_counted: impl Fn(HostId) -> bool) -> Option<Capacity> {
+        let instances = &self.fleet.instances;
+        usage::capacity(instances, instances.ledgers().filter(|&(host, _)| is_counted(host)))
     }
 
     /// Returns a workload that runs this version of an artifact, or may yet.
     pub(crate) fn user_of(&self, reference: &str) -> Option<&Workload> {
-        self.iter().find(|workload| {
-            let wanted = [workload.current()]
-                .into_iter()
-                .chain(workload.stable())
-                .filter(|_| !workload.record.is_stopped)
-                .map(|it| &it.shape);
+        self.catalog.iter().find(|workload| {
+            let wanted = workload.wanted_versions().map(|it| &it.shape);
             let live = self
                 .fleet
                 .instances
@@ -228,17 +292,18 @@ impl Workloads {
             .any(|it| it.is_active() && it.shape.spec.artifacts().any(|it| it == reference))
     }
 
-    /// Says what a version would change and, if `is_shown` is given, where its instances would go.
+    /// Checks a version against its quota, for which a system workload has `hosts` instances. Says what it would change and, if `is_shown` is given, where its instances would go.
     pub(crate) fn preview(
         &mut self,
         cx: &mut Context,
         view: WorkloadView,
         by: &str,
         new: &NewVersion,
+        hosts: usize,
         is_shown: Option<&dyn Fn(HostId) -> bool>,
-    ) -> Deployed {
+    ) -> Result<Deployed, ApiError> {
         let unborn = Workload::new(new_record(JobId(0), by, new), Vec::new());
-        let known = self.by_name.get(&new.spec.name).and_then(|id| self.all.get(id));
+        let known = self.catalog.named(&new.spec.name);
         let workload = known.unwrap_or(&unborn);
         let record = version_record(cx, workload, by, new);
         // Another user's rights may place what those of the last could not.
@@ -248,10 +313,13 @@ impl Workloads {
                 && (it.standing.pending > 0 || view.access.users.active(deployer).is_err())
         };
         let changed = new.restarts
+            || new.reruns.is_some()
+            || known.is_some_and(|it| it.current().record.revision != record.revision)
             || known
                 .is_none_or(|it| it.record.is_stopped || *it.spec() != new.spec || takes_over(it));
         let mut answer = Deployed {
             name: new.spec.name.clone(),
+            kind: new.spec.kind,
             version: if changed { record.number } else { workload.record.current },
             changed,
             restarts: known.is_some_and(|it| {
@@ -260,11 +328,27 @@ impl Workloads {
             differences: differences(known.map(Workload::spec), &new.spec),
             ..Deployed::default()
         };
-        if let Some(is_shown) = is_shown {
-            (answer.placements, answer.why) = Described { workload, fleet: &mut self.fleet, view }
-                .plan(cx, &Version::new(record), is_shown);
+        let version = Version::new(record);
+        if changed && !cx.defect.is(Defect::IgnoresQuotas) {
+            let goes_on =
+                known.filter(|it| it.current().record.revision == version.record.revision);
+            let count = match (new.spec.kind, goes_on.and_then(|it| it.batch.as_ref())) {
+                (Kind::System, _) => hosts as u32,
+                (_, Some(batch)) => batch.open_after(new.spec.count, new.reruns),
+                (_, None) => new.spec.count,
+            };
+            let deployer = view.access.users.named(&version.record.deployer)?;
+            self.account(deployer, new.spec.instance.priority).admit(known, &version, count)?;
+            let secrets = new.spec.instance.secrets();
+            view.access.secrets.check(&deployer.name, secrets.iter().copied())?;
         }
-        answer
+        if let Some(is_shown) = is_shown {
+            let plan = Described { workload, fleet: &mut self.fleet, view, held: BTreeSet::new() }
+                .plan(cx, &version, is_shown);
+            (answer.placements, answer.preemptions, answer.why) =
+                (plan.placements, plan.preemptions, plan.why);
+        }
+        Ok(answer)
     }
 
     pub(crate) fn deploy(
@@ -274,11 +358,20 @@ impl Workloads {
         by: &str,
         new: &NewVersion,
     ) {
-        let id = *self.by_name.entry(new.spec.name.clone()).or_insert_with(|| cx.next_job_id());
-        let workload = self
-            .all
-            .entry(id)
-            .or_insert_with(|| Workload::new(new_record(id, by, new), Vec::new()));
+        let id = self.catalog.named(&new.spec.name).map(|it| it.record.id).unwrap_or_else(|| {
+            let id = cx.next_job_id();
+            self.catalog.insert(Workload::new(new_record(id, by, new), Vec::new()));
+            id
+        });
+        let Some(workload) = self.catalog.get_mut(id) else { return };
+        let reruns = match new.reruns {
+            Some(Reruns::Index(index)) => vec![index],
+            Some(Reruns::Failed) => workload.batch.iter().flat_map(|it| it.failed()).collect(),
+            None => Vec::new(),
+        };
+        reruns
+            .into_iter()
+            .for_each(|index| self.fleet.instances.condemn(cx, view.hosts, id, index));
         let (mut in_use, mut hosts) = (InUse::default(), BTreeSet::new());
         for instance in self.fleet.instances.of(id) {
             let revision = instance.record.revision;
@@ -303,8 +396,8 @@ impl Workloads {
     /// Gives a workload that is not healthy the time of an update to become so.
     pub(crate) fn expect_health(&mut self, cx: &mut Context, view: WorkloadView, id: WorkloadId) {
         if let Some(workload) = self
-            .all
-            .get_mut(&id)
+            .catalog
+            .get_mut(id)
             .filter(|it| matches!(it.state(), WorkloadState::Degraded | WorkloadState::Failed))
         {
             workload.expect_health(cx);
@@ -319,11 +412,7 @@ impl Workloads {
         id: WorkloadId,
         index: u32,
     ) {
-        for key in Vec::from_iter(
-            self.fleet.instances.at(id, index).filter(|it| it.is_active()).map(Instance::key),
-        ) {
-            self.fleet.instances.update(cx, view.hosts, key, |it| it.is_condemned = true);
-        }
+        self.fleet.instances.condemn(cx, view.hosts, id, index);
         self.change(cx, view, id, Workload::expect_health);
     }
 
@@ -338,7 +427,7 @@ impl Workloads {
         });
     }
 
-    /// It must be stopped. A silent host stops what it has of it when it returns.
+    /// It must be stopped, or be a batch that has ended. A silent host stops what it has of it when it returns.
     pub(crate) fn remove(
         &mut self,
         cx: &mut Context,
@@ -358,11 +447,11 @@ impl Workloads {
                 view.hosts.name(instance.record.host)
             )));
         }
-        let Some(workload) = self.all.remove(&id) else { return Ok(()) };
+        self.catalog.remove(id);
         Vec::from_iter(self.fleet.instances.of(id).map(Instance::key))
             .into_iter()
             .for_each(|key| self.fleet.instances.remove(cx, key));
-        self.by_name.remove(&workload.record.name);
+
         self.system.remove(&id);
         self.blocked.remove(&id);
         cx.stage_all([WORKLOADS.delete(id), VERSIONS.clear(id, JobId(id.0 + 1))]);
@@ -371,35 +460,83 @@ impl Workloads {
     }
 
     pub(crate) fn reconcile(&mut self, cx: &mut Context, view: WorkloadView, id: WorkloadId) {
-        let Some(workload) = self.all.get(&id) else { return };
-        let is_unhealthy =
-            |name: &&String| self.named(name).is_none_or(|it| it.state() != WorkloadState::Healthy);
-        let unhealthy_dependency = workload.spec().after.iter().find(is_unhealthy).cloned();
-        let Some(workload) = self.all.get_mut(&id) else { return };
-        let was_healthy = workload.state() == WorkloadState::Healthy;
+        let Some(workload) = self.catalog.get(id) else { return };
+        let (awaited, state_before) = (self.catalog.awaited_by(workload), workload.state());
+        let (version, band) = (workload.current(), workload.spec().instance.priority);
+        let deployer = self
+            .system
+            .contains(&id)
+            .then(|| view.access.users.named(&version.record.deployer).ok())
+            .flatten();
+        let room_in_quota =
+            deployer.map_or(u32::MAX, |user| self.account(user, band).room_for(version));
+        let Some(workload) = self.catalog.get_mut(id) else { return };
         cx.timers.cancel(Timer::Workload(id));
-        Reconciler::new(cx, view, &mut self.fleet, workload).run(unhealthy_dependency);
+        let has_queued = if workload.batch.is_some() {
+            BatchReconciler::new(cx, view, &mut self.fleet, workload).run(awaited);
+            self.batches.retain(|it| it.1 != id);
+            self.batches.extend(workload.record.ended_at.is_none().then_some((band, id)));
+            workload.standing.pending > 0
+        } else {
+            Reconciler::new(cx, view, &mut self.fleet, workload, room_in_quota).run(awaited);
+            false
+        };
         if workload.standing.pending > 0 || workload.standing.waits_for.is_some() {
             self.blocked.insert(id)
         } else {
             self.blocked.remove(&id)
         };
-        if !was_healthy && workload.state() == WorkloadState::Healthy {
+        // Others may wait for it to be healthy, or to end.
+        if has_queued || workload.state() != state_before {
             self.retry_soon(cx, view);
         }
         self.pass_on_news(cx, view);
     }
 
-    /// The highest priority gets the room first, and then the oldest workload.
+    /// The highest band gets the room first. Within a band, the oldest service does, and then the batches by their shares.
     pub(crate) fn retry_blocked(&mut self, cx: &mut Context, view: WorkloadView) {
-        for (_, id) in BTreeSet::from_iter(
-            self.blocked.iter().filter_map(|id| Some((self.all.get(id)?.spec().priority, *id))),
-        ) {
-            if self.system.contains(&id) {
-                self.reconcile_all_of(cx, view, id)
-            } else {
-                self.reconcile(cx, view, id)
+        self.is_retry_due = false;
+        let mut by_band = BTreeMap::<_, Vec<_>>::new();
+        for workload in self.blocked.iter().filter_map(|&id| self.catalog.get(id)) {
+            by_band.entry(workload.spec().instance.priority).or_default().push(workload.record.id);
+        }
+        for (band, blocked) in by_band {
+            for id in blocked {
+                if self.system.contains(&id) {
+                    self.reconcile_all_of(cx, view, id)
+                } else if self
+                    .catalog
+                    .get(id)
+                    .is_some_and(|it| it.batch.is_none() || it.record.awaits_others)
+                {
+                    self.reconcile(cx, view, id)
+                }
             }
+            let batches = self.batches_in(band);
+            let has_more = Queue { cx, view, fleet: &mut self.fleet, catalog: &mut self.catalog }
+                .serve(&batches);
+            let is_served = |id: &&WorkloadId| {
+                self.catalog
+                    .get(**id)
+                    .is_some_and(|it| it.standing.pending == 0 && !it.record.awaits_others)
+            };
+            batches.iter().filter(is_served).for_each(|id| _ = self.blocked.remove(id));
+            if has_more {
+                self.retry_soon(cx, view);
+            } else if band.is_preemptible() || !batches.is_empty() {
+                cx.wake_within(
+                    Timer::RetryPlacements,
+                    SLOW_RETRY_MS + SLOW_RETRY_FACTOR * self.scans_ms(view),
+                );
+            }
+        }
+        self.pass_on_news(cx, view);
+    }
+
+    /// Instances that start from now on get the new value.
+    pub(crate) fn handle_secret_changed(&mut self, owner: &str, name: &String) {
+        for version in self.catalog.using_secret(owner, name).flat_map(Workload::wanted_versions) {
+            self.assignments.resend(version.record.revision);
         }
     }
 
@@ -409,7 +546,7 @@ impl Workloads {
 
     pub(crate) fn flush(&mut self, cx: &mut Context, view: WorkloadView) {
         self.assignments.flush(cx, view, &mut self.fleet.instances, |id| {
-            self.all.get(&id).map_or(0, Workload::count)
+            self.catalog.get(id).map_or(0, Workload::count)
         });
     }
 
@@ -418,8 +555,8 @@ impl Workloads {
         if self.fleet.instances.on(host).next().is_some() {
             self.fleet.instances.news.hosts.insert(host);
         }
-        for id in self.blocked.union(&self.system) {
-            self.all
+        for &id in self.blocked.union(&self.system) {
+            self.catalog
                 .get_mut(id)
                 .into_iter()
                 .for_each(|workload| workload.refusals.retain(|it| it.1 != host));
@@ -465,10 +602,11 @@ impl Workloads {
             }
             Changed::All => {
                 self.fleet.pools.clear();
-                for workload in self.all.values_mut() {
+                for workload in self.catalog.iter_mut().filter(|it| it.batch.is_none()) {
                     self.fleet.unsettle_all(view, workload);
                     workload.wake_soon(cx);
                 }
+                self.retry_soon(cx, view);
             }
         }
     }
@@ -490,6 +628,12 @@ impl Workloads {
                 None => _ = self.fleet.instances.news.hosts.insert(host),
             }
         }
+        let known = |(id, usage)| Some((self.fleet.instances.find_on(host, id)?, usage));
+        let measured = Vec::from_iter(report.usage.into_iter().filter_map(known));
+        if !measured.is_empty() {
+            self.fleet.instances.note_usage(host, &measured);
+            measured.iter().for_each(|(key, usage)| self.record_usage(cx, *key, usage));
+        }
         self.pass_on_news(cx, view);
     }
 
@@ -503,36 +647,49 @@ impl Workloads {
         self.assignments.watch_names(cx, host);
     }
 
-    /// Raises an alert for each workload that has stayed short of instances, or has one that keeps failing.
-    pub(crate) fn evaluate(&mut self, cx: &mut Context, alerts: &mut Alerts) {
-        let now = cx.now.steady;
-        for workload in self.all.values_mut() {
-            let is_short = workload.standing.unavailable > 0
-                || matches!(workload.state(), WorkloadState::Degraded | WorkloadState::Failed);
-            workload.short_since = is_short.then(|| workload.short_since.unwrap_or(now));
-            let WorkloadRecord { name, owner, .. } = &workload.record;
-            if workload.short_since.is_some_and(|since| now.since(since) >= cx.config.alert_after) {
-                alerts.fire(
-                    cx,
-                    AlertKind::Workload,
-                    name,
-                    Some(owner),
-                    without_output(&workload.describe().summary()),
-                );
-            }
-            if let Some(detail) = &workload.standing.crash_loop {
-                alerts.fire(cx, AlertKind::CrashLoop, name, Some(owner), without_output(detail));
-            }
-        }
-        alerts.resolve_where(cx, AlertKind::Workload, |_, last_cause| last_cause < now);
-        // An instance that has just moved has yet to show whether it fails there too.
-        let has_recovered = |name: &str| {
-            self.named(name)
-                .is_none_or(|it| it.standing.crash_loop.is_none() && it.standing.unavailable == 0)
-        };
-        alerts.resolve_where(cx, AlertKind::CrashLoop, |name, last_cause| {
-            last_cause < now && has_recovered(name)
+    /// Raises and resolves alerts, and removes the batches that have been kept for long enough.
+    pub(crate) fn evaluate(&mut self, cx: &mut Context, view: WorkloadView, alerts: &mut Alerts) {
+        alerts::evaluate(cx, &mut self.catalog, alerts);
+        let ended = self
+            .catalog
+            .iter()
+            .filter_map(|it| Some((it.record.ended_at?, it.spec().keep_for_ms?, &it.record)));
+        let mut ended = Vec::from_iter(ended);
+        ended.sort_by_key(|it| std::cmp::Reverse(it.0));
+        let mut kept = BTreeMap::<&str, usize>::new();
+        let expired = ended.into_iter().filter(|&(ended_at, keep_for_ms, record)| {
+            let count = kept.entry(&record.owner).or_default();
+            *count += 1;
+            *count > ENDED_BATCHES_KEPT || cx.now.wall >= ended_at.plus_ms(keep_for_ms)
         });
+        for id in Vec::from_iter(expired.map(|(.., record)| record.id)) {
+            // One that may still hold a lease is removed at a later evaluation.
+            _ = self.remove(cx, view, id);
+        }
+    }
+
+    fn account<'a>(&'a self, user: &'a UserRecord, band: Priority) -> Account<'a> {
+        Account { user, band, catalog: &self.catalog, instances: &self.fleet.instances }
+    }
+
+    /// Oldest first.
+    fn batches_in(&self, band: Priority) -> Vec<WorkloadId> {
+        self.batches.range((band, JobId(0))..=(band, JobId(u64::MAX))).map(|it| it.1).collect()
+    }
+
+    fn record_usage(&mut self, cx: &mut Context, key: Key, usage: &Usage) {
+        let (Some(instance), Some(workload)) =
+            (self.fleet.instances.get(key), self.catalog.get_mut(key.workload))
+        else {
+            return;
+        };
+        let mut has_grown = false;
+        for (task, &used) in instance.shape.spec.tasks.keys().zip(&usage.tasks) {
+            has_grown |= usage::record(&mut workload.record.usage, cx.now.wall, task, used);
+        }
+        if has_grown {
+            cx.with_urgency(STORE_STATUS_WITHIN, |cx| workload.save(cx));
+        }
     }
 
     fn handle_status(
@@ -546,13 +703,31 @@ impl Workloads {
         status.ports.retain(|name, _| instance.shape.spec.ports().any(|(known, _)| known == name));
         status.cause = status.cause.map(|it| Cause::new(it.reason, it.error).into());
         status.is_healthy &= instance.record.goal == Goal::Run;
+        let (host, had_output) = (instance.record.host, instance.record.status.has_output);
         let unbroken =
             instance.healthy_since.filter(|_| status.restarts == instance.record.status.restarts);
         let healthy_since = status.is_healthy.then(|| unbroken.unwrap_or(cx.now.steady));
         let mut has_changed = healthy_since != instance.healthy_since;
         self.fleet.instances.set_healthy_since(key, healthy_since);
+        if status.has_ended
+            && status.cause.as_ref().is_some_and(|it| it.reason == InstanceReason::Preempted)
+        {
+            self.fleet.instances.note_eviction(host, cx.now.steady);
+        }
+        if status.has_output
+            && (status.has_ended || !had_output)
+            && let Some(instance) = self.fleet.instances.get(key)
+        {
+            list_logs(&mut self.catalog, view, instance, status.has_ended);
+        }
         cx.with_urgency(STORE_STATUS_WITHIN, |cx| {
-            has_changed |= self.fleet.instances.update(cx, view.hosts, key, |it| it.status = status)
+            has_changed |= self.fleet.instances.update(cx, view.hosts, key, |it| {
+                // A host ends an instance by itself when it has run once, or is evicted.
+                if status.has_ended {
+                    it.goal = Goal::Stop;
+                }
+                it.status = status;
+            })
         });
         if has_changed {
             self.unsettle(cx, key.workload, key.index);
@@ -566,22 +741,22 @@ impl Workloads {
         id: WorkloadId,
         change: impl FnOnce(&mut Workload, &mut Context),
     ) {
-        if let Some(workload) = self.all.get_mut(&id) {
+        if let Some(workload) = self.catalog.get_mut(id) {
             change(workload, cx);
         }
         self.reconcile_all_of(cx, view, id);
     }
 
     fn reconcile_all_of(&mut self, cx: &mut Context, view: WorkloadView, id: WorkloadId) {
-        self.all
-            .get_mut(&id)
+        self.catalog
+            .get_mut(id)
             .into_iter()
             .for_each(|workload| self.fleet.unsettle_all(view, workload));
         self.reconcile(cx, view, id);
     }
 
     fn unsettle(&mut self, cx: &mut Context, id: WorkloadId, index: u32) {
-        if let Some(workload) = self.all.get_mut(&id) {
+        if let Some(workload) = self.catalog.get_mut(id) {
             workload.unsettled.insert(index);
             workload.wake_soon(cx);
         }
@@ -594,14 +769,19 @@ impl Workloads {
         }
     }
 
-    fn retry_soon(&self, cx: &mut Context, view: WorkloadView) {
-        if !self.blocked.is_empty() {
+    fn retry_soon(&mut self, cx: &mut Context, view: WorkloadView) {
+        if !self.blocked.is_empty() && !std::mem::replace(&mut self.is_retry_due, true) {
             let rests =
-                self.blocked.iter().filter_map(|id| self.all.get(id)).map(|it| it.rest_ms(cx));
-            let rest_ms = rests.max().unwrap_or(0);
-            let scans_ms = (self.blocked.len() * view.hosts.registry.len() / 1000) as u64;
-            cx.wake_within(Timer::RetryPlacements, RETRY_MS + rest_ms + scans_ms);
+                self.blocked.iter().filter_map(|&id| self.catalog.get(id)).map(|it| it.rest_ms(cx));
+            cx.wake_within(
+                Timer::RetryPlacements,
+                RETRY_MS + rests.max().unwrap_or(0) + self.scans_ms(view),
+            );
         }
+    }
+
+    fn scans_ms(&self, view: WorkloadView) -> u64 {
+        (self.blocked.len() * view.hosts.registry.len() / 1000) as u64
     }
 
     /// Has changed assignments sent, and freed room offered to the workloads that could use it.
@@ -611,8 +791,11 @@ impl Workloads {
             cx.wake_within(Timer::Assignments, 0);
         }
         let freed = std::mem::take(&mut self.fleet.instances.freed);
-        if !freed.is_empty() && cx.timers.get(Timer::RetryPlacements).is_none() {
+        if !freed.is_empty() {
             self.retry_soon(cx, view);
+        }
+        for key in std::mem::take(&mut self.fleet.instances.affected) {
+            self.unsettle(cx, key.workload, key.index);
         }
         for host in freed {
             let lacks_instance =
@@ -624,8 +807,14 @@ impl Workloads {
     }
 }
 
-fn is_visible(workload: &Workload, caller: &Caller) -> bool {
-    caller.owns(&workload.record.owner) || caller.user.can(covey_access::Ability::Audit)
+/// Tells the followers of a batch of an instance's logs.
+fn list_logs(catalog: &mut Catalog, view: WorkloadView, instance: &Instance, has_ended: bool) {
+    let workload = catalog
+        .get_mut(instance.record.workload)
+        .filter(|it| it.current().record.revision == instance.record.revision);
+    if let Some(batch) = workload.and_then(|it| it.batch.as_mut()) {
+        batch.logs.extend(instance.log_sources(view.hosts).map(|it| LogSource { has_ended, ..it }));
+    }
 }
 
 fn new_record(id: WorkloadId, by: &str, new: &NewVersion) -> WorkloadRecord {
@@ -639,6 +828,8 @@ fn new_record(id: WorkloadId, by: &str, new: &NewVersion) -> WorkloadRecord {
         awaits_others: false,
         is_stopped: false,
         update: None,
+        ended_at: None,
+        usage: Vec::new(),
     }
 }
 
@@ -648,20 +839,18 @@ fn version_record(
     by: &str,
     new: &NewVersion,
 ) -> VersionRecord {
+    // An admin who scales another's workload does not lend it an admin's rights.
+    let deployer =
+        new.deployer.clone().filter(|_| by != workload.record.owner).unwrap_or_else(|| by.into());
     VersionRecord {
         number: workload.next_number(),
         revision: workload
-            .revision_for(&new.spec)
+            .revision_for(&new.spec, &deployer)
             .filter(|_| !new.restarts)
             .unwrap_or_else(|| cx.next_job_id()),
         spec: new.spec.clone(),
         by: by.into(),
-        // An admin who scales another's workload does not lend it an admin's rights.
-        deployer: new
-            .deployer
-            .clone()
-            .filter(|_| by != workload.record.owner)
-            .unwrap_or_else(|| by.into()),
+        deployer,
         created_at: cx.now.wall,
         cause: new.cause.clone(),
         allow_dangerous: new.allow_dangerous,

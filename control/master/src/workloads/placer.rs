@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use covey_access::{Ability, Scope};
 use covey_api_types::{RuledOut, Why};
 use covey_hosts::{Selection, passes_filter};
-use covey_scheduler::{Candidate, Demand, Machine, Rejection, Rejections, Request};
+use covey_scheduler::{
+    Candidate, Claim, Demand, Ledger, Machine, Rejection, Rejections, Request, Stacking,
+};
 use covey_spec::{Capability, shorten};
-use covey_types::{HostId, Timestamp};
-use covey_workload::Constraints;
+use covey_types::{HostId, Now};
+use covey_workload::{Constraints, Kind};
 
 use super::WorkloadView;
 use super::instances::Instances;
@@ -16,7 +18,7 @@ use super::workload::{Version, Workload};
 
 pub(super) struct Placer<'a> {
     view: WorkloadView<'a>,
-    now: Timestamp,
+    now: Now,
     version: &'a Version,
     /// Each has been through [`Instances::consider`].
     pool: &'a [HostId],
@@ -28,7 +30,7 @@ pub(super) struct Placer<'a> {
 impl<'a> Placer<'a> {
     pub(super) fn new(
         view: WorkloadView<'a>,
-        now: Timestamp,
+        now: Now,
         version: &'a Version,
         pool: &'a [HostId],
         workload: &Workload,
@@ -75,13 +77,15 @@ impl<'a> Placer<'a> {
         let (before, after) = self.pool.split_at(seed as usize % self.pool.len().max(1));
         let candidates =
             after.iter().chain(before).filter(|host| !avoid.contains(host)).filter_map(|&host| {
-                let machine = self.screen(instances, host).ok()?;
+                let (ledger, machine) = self.screen(instances, host).ok()?;
+                machine.room_for(&self.claim().demand).ok()?;
                 let is_missed = |filter: &&String| {
                     !inventory.get(host).is_some_and(|it| passes_filter(filter, it))
                 };
                 Some(Candidate {
                     host,
                     machine,
+                    free_room: ledger.free_room(self.claim()),
                     domains: spread.iter().map(|key| domain(host, key)).collect(),
                     missed_preferences: prefer.iter().filter(is_missed).count() as u32,
                     siblings: on_host.get(&host).copied().unwrap_or(0),
@@ -90,8 +94,21 @@ impl<'a> Placer<'a> {
             });
         // A sample might hold only hosts that have siblings.
         let may_sample = prefer.is_empty() && spread.is_empty() && siblings.is_empty();
+        let stacking = match self.version.record.spec.kind {
+            Kind::Reservation => Stacking::Never,
+            kind if kind == Kind::Batch || self.claim().priority.is_preemptible() => {
+                Stacking::BeforePreempting
+            }
+            _ => Stacking::Last,
+        };
         covey_scheduler::place(
-            Request { demand: &self.version.shape.demand, count, instances_by_domain, may_sample },
+            Request {
+                demand: &self.claim().demand,
+                count,
+                instances_by_domain,
+                may_sample,
+                stacking,
+            },
             candidates,
         )
     }
@@ -99,14 +116,33 @@ impl<'a> Placer<'a> {
     /// Whether an instance fits this host, once one that takes `old` has stopped there.
     pub(super) fn fits(&self, instances: &Instances, host: HostId, old: &Demand) -> bool {
         self.pool.binary_search(&host).is_ok()
-            && self.screen(instances, host).is_ok_and(|machine| {
-                machine.room_for(&self.version.shape.demand.beyond(old)).is_ok()
+            && self.screen(instances, host).is_ok_and(|(_, machine)| {
+                machine.room_for(&self.claim().demand.beyond(old)).is_ok()
             })
     }
 
-    /// Counts only the hosts that `is_shown`.
-    pub(super) fn explain(&self, instances: &Instances, is_shown: impl Fn(HostId) -> bool) -> Why {
-        let (hosts, demand) = (self.view.hosts, &self.version.shape.demand);
+    /// The hosts that an instance will fit once the batches there have ended, each with the largest share of it that does not fit now.
+    pub(super) fn future_hosts<'s>(
+        &'s self,
+        instances: &'s Instances,
+    ) -> impl Iterator<Item = (HostId, f64)> + 's {
+        let wanted = &self.claim().demand.resources;
+        self.pool.iter().filter_map(move |&host| {
+            let (ledger, machine) = self.screen(instances, host).ok()?;
+            ledger
+                .will_fit(self.claim())
+                .then(|| (host, wanted.beyond(&machine.free()).dominant_share(wanted)))
+        })
+    }
+
+    /// Counts only the hosts that `is_shown`. `barred` has those that are ruled out whatever their room.
+    pub(super) fn explain(
+        &self,
+        instances: &Instances,
+        is_shown: impl Fn(HostId) -> bool,
+        barred: &BTreeMap<HostId, Rejection>,
+    ) -> Why {
+        let (hosts, demand) = (self.view.hosts, &self.claim().demand);
         let (inventory, constraints) =
             (hosts.registry.inventory(), &self.version.record.spec.constraints);
         let in_set = inventory.members(&Selection::of(&constraints.hosts)).unwrap_or_default();
@@ -120,7 +156,10 @@ impl<'a> Placer<'a> {
                 _ if !in_set.contains(&host) => rejections.add(host, Rejection::NotInSet),
                 (Some(filter), _) => rejections.add(host, Rejection::Filter(filter.clone())),
                 (None, Err(rejection)) => rejections.add(host, rejection),
-                (None, Ok(machine)) => {
+                (None, Ok(_)) if let Some(rejection) = barred.get(&host) => {
+                    rejections.add(host, rejection.clone())
+                }
+                (None, Ok((_, machine))) => {
                     fitting_hosts += u32::from(rejections.test(host, machine, demand))
                 }
             }
@@ -144,8 +183,16 @@ impl<'a> Placer<'a> {
         }
     }
 
+    fn claim(&self) -> &'a Claim {
+        &self.version.shape.claim
+    }
+
     /// Makes every test of a host in the pool but that of room.
-    fn screen<'i>(&self, instances: &'i Instances, host: HostId) -> Result<&'i Machine, Rejection> {
+    fn screen<'i>(
+        &self,
+        instances: &'i Instances,
+        host: HostId,
+    ) -> Result<(&'i Ledger, &'i Machine), Rejection> {
         let hosts = self.view.hosts;
         if !self
             .scope
@@ -153,17 +200,26 @@ impl<'a> Placer<'a> {
             .is_empty()
         {
             Err(Rejection::NoRight)
-        } else if hosts.registry.drain_of(host, self.now).is_some() {
+        } else if hosts.registry.drain_of(host, self.now.wall).is_some() {
             Err(Rejection::Drained)
         } else if !hosts.is_online(host) {
             Err(Rejection::Offline)
         } else if hosts.lacks(host, Capability::Workloads) {
             Err(Rejection::Unsupported)
         } else {
-            instances
-                .machine(host)
+            let ledger = instances
+                .ledger(host)
                 .filter(|_| !self.refusing.contains(&host))
-                .ok_or(Rejection::Policy)
+                .ok_or(Rejection::Policy)?;
+            if ledger.offer().cannot_sandbox && self.version.shape.spec.needs_sandbox() {
+                Err(Rejection::NoSandbox)
+            } else if self.claim().priority.is_preemptible()
+                && instances.is_short_of_memory(host, self.now.steady)
+            {
+                Err(Rejection::ShortOfMemory)
+            } else {
+                Ok((ledger, ledger.machine_for(self.claim())?))
+            }
         }
     }
 }

@@ -7,10 +7,11 @@ use covey_types::{HostId, MonoTime};
 use covey_wire::Goal;
 use covey_workload::{InstanceId, InstanceReason, InstanceStatus, Kind};
 
+use super::catalog::Awaited;
 use super::instances::{Instance, Instances, Key};
 use super::placer::Placer;
 use super::pools::{self, Pool};
-use super::silence::{Judgement, LOOK_AGAIN_MS};
+use super::silence::{Judgement, LEASE_MARGIN_MS, LOOK_AGAIN_MS, describe_mass_silence};
 use super::slot::{self, Objection, Occupant};
 use super::update::{self, Step, Tally};
 use super::workload::{GATHER_MS, Standing, Version, Workload};
@@ -20,12 +21,10 @@ use crate::defect::Defect;
 use crate::store::{InstanceRecord, VersionOutcome};
 
 /// This bounds a turn of the loop, and a commit.
-const MAX_PLACEMENTS: usize = 20_000;
+pub(super) const MAX_PLACEMENTS: usize = 20_000;
 /// An instance that keeps failing moves at once, then after this time, and after twice as long at each further move.
 const SECOND_MOVE_MS: u64 = 30_000;
 const MAX_MOVE_MS: u64 = 3_600_000;
-/// A lease is over this long before the next instance may start, besides what its host takes off for drift.
-const LEASE_MARGIN_MS: u64 = 250;
 
 /// A version that indices may want, with its hosts.
 struct Target {
@@ -54,6 +53,8 @@ pub(super) struct Reconciler<'a> {
     take_downs: Vec<Key>,
     /// The indices that should run, and have no proven instance.
     down: u32,
+    /// How many more hosts a system workload's quota has room for.
+    room_in_quota: u32,
     wake_at: MonoTime,
 }
 
@@ -63,6 +64,7 @@ impl<'a> Reconciler<'a> {
         view: WorkloadView<'a>,
         fleet: &'a mut Fleet,
         workload: &'a mut Workload,
+        room_in_quota: u32,
     ) -> Self {
         Self {
             cx,
@@ -74,20 +76,14 @@ impl<'a> Reconciler<'a> {
             vacancies: Vec::new(),
             take_downs: Vec::new(),
             down: 0,
+            room_in_quota,
             wake_at: MonoTime::NEVER,
         }
     }
 
-    /// `unhealthy_dependency` is one of the workloads of `after`, unless all are healthy.
-    pub(super) fn run(mut self, unhealthy_dependency: Option<String>) {
-        if self.workload.record.awaits_others {
-            self.standing.waits_for =
-                unhealthy_dependency.map(|name| format!("{name} to be healthy"));
-            if self.standing.waits_for.is_none() {
-                (self.workload.record.awaits_others, self.workload.progress) = (false, None);
-                self.workload.save(self.cx);
-            }
-        }
+    /// `awaited` is one of the workloads of `after`, unless all are ready.
+    pub(super) fn run(mut self, awaited: Option<Awaited>) {
+        self.standing.waits_for = self.workload.await_others(self.cx, awaited.as_ref());
         let current = self.target(self.workload.current().clone());
         let stable = self.workload.stable().cloned().map(|version| self.target(version));
         let mut unsettled = std::mem::take(&mut self.workload.unsettled);
@@ -241,12 +237,7 @@ impl<'a> Reconciler<'a> {
             ended.into_iter().for_each(|key| self.fleet.instances.remove(self.cx, key));
         }
         if let Some(host) = silent_host {
-            self.standing.unconfirmed += 1;
-            self.standing.trouble = Some(format!(
-                "{} is offline, and may run {}/{index} until it returns",
-                hosts.name(host),
-                self.workload.record.name
-            ));
+            self.standing.note_unconfirmed(hosts.name(host), &self.workload.record.name, index);
         }
         self.standing.stopping += u32::from(is_stopping);
         self.tally.busy += u32::from(is_stopping);
@@ -266,7 +257,7 @@ impl<'a> Reconciler<'a> {
         let (spec, host) = (&target.version.record.spec, HostId(index));
         match spec.kind {
             _ if self.workload.record.is_stopped => false,
-            Kind::Service => index < spec.count,
+            Kind::Service | Kind::Batch | Kind::Reservation => index < spec.count,
             Kind::System => {
                 self.view.hosts.registry.is_enrolled(host)
                     && pools::may_have(&target.pool, host)
@@ -318,13 +309,21 @@ impl<'a> Reconciler<'a> {
             }
             if goal != Goal::Stop
                 && !is_lost
-                && spec.kind == Kind::Service
+                && spec.kind != Kind::System
                 && self.has_come(since.plus_ms(spec.lost_after_ms))
             {
                 is_lost = self.judge(host, since);
             }
         }
-        let is_misplaced = is_lost || !pools::may_have(&target.pool, host) || self.is_drained(host);
+        let instances = &self.fleet.instances;
+        let has_lost_its_room = instances
+            .ledger(host)
+            .zip(instances.get(key))
+            .is_some_and(|(ledger, it)| ledger.machine_for(&it.shape.claim).is_err());
+        let is_misplaced = is_lost
+            || has_lost_its_room
+            || !pools::may_have(&target.pool, host)
+            || self.is_drained(host);
         let instance = self.fleet.instances.get(key)?;
         let InstanceStatus { is_prepared, keeps_failing, .. } = instance.record.status;
         let is_listed = instance.listed_at.is_some();
@@ -376,8 +375,9 @@ impl<'a> Reconciler<'a> {
         let judgement =
             self.fleet.silence.judge(self.cx, self.view.hosts, &self.fleet.instances, host, since);
         if judgement == Judgement::MassSilence {
-            let name = self.view.hosts.name(host);
-            self.standing.trouble.get_or_insert_with(|| format!("{name} has fallen silent with much of its zone, so its instances are not replaced unless it is drained"));
+            self.standing
+                .trouble
+                .get_or_insert_with(|| describe_mass_silence(self.view.hosts.name(host)));
         }
         if judgement != Judgement::Lost {
             self.has_come(self.cx.now.steady.plus_ms(LOOK_AGAIN_MS));
@@ -449,7 +449,7 @@ impl<'a> Reconciler<'a> {
         let pool = target.pool.as_deref().map_or(&[][..], Vec::as_slice);
         let is_unseen =
             |&host: &HostId| hosts.network.offline_since(self.cx, host) == Some(self.cx.lead_began);
-        if spec.kind == Kind::Service
+        if spec.kind != Kind::System
             && hosts.may_be_reconnecting(self.cx)
             && pool.iter().any(is_unseen)
         {
@@ -462,16 +462,17 @@ impl<'a> Reconciler<'a> {
             self.tally.busy += 1;
             self.wake_at = self.cx.now.steady;
         }
-        let placer = Placer::new(self.view, self.cx.now.wall, &target.version, pool, self.workload);
+        let placer = Placer::new(self.view, self.cx.now, &target.version, pool, self.workload);
         if spec.kind == Kind::System {
             return vacancies
                 .into_iter()
                 .for_each(|vacancy| self.fill_own_host(&placer, &vacancy, target));
         }
         pool.iter().for_each(|&host| self.fleet.instances.consider(hosts, host));
-        // An exclusive instance stops first wherever its replacement goes, and may have files on its host.
+        // An exclusive instance stops first wherever its replacement goes, and may have files on its host. A reservation has instances inside it.
+        let stays_on_its_host = spec.instance.lease_ms.is_some() || spec.kind == Kind::Reservation;
         vacancies.retain(|vacancy| {
-            spec.instance.lease_ms.is_none() || !self.replace_in_place(&placer, vacancy, target)
+            !stays_on_its_host || !self.replace_in_place(&placer, vacancy, target)
         });
         let (moves, others): (Vec<_>, Vec<_>) =
             vacancies.into_iter().partition(|it| it.failing.is_some());
@@ -509,6 +510,15 @@ impl<'a> Reconciler<'a> {
                 self.note_pending(vacancy);
             }
         } else if placer.fits(&self.fleet.instances, host, &Demand::default()) {
+            let Some(room) = self.room_in_quota.checked_sub(1) else {
+                self.standing.pending += 1;
+                self.standing.trouble = Some(format!(
+                    "its quota has no room for an instance on {}",
+                    self.view.hosts.name(host)
+                ));
+                return;
+            };
+            self.room_in_quota = room;
             self.place(vacancy, host, Goal::Run, target);
             // It has not been counted, and no update may end before it has.
             self.tally.busy += 1;
@@ -523,7 +533,13 @@ impl<'a> Reconciler<'a> {
             .filter(|_| vacancy.failing.is_none())
             .and_then(|key| self.fleet.instances.get(key));
         let host = old
-            .filter(|old| placer.fits(&self.fleet.instances, old.record.host, &old.shape.demand))
+            .filter(|old| {
+                placer.fits(
+                    &self.fleet.instances,
+                    old.record.host,
+                    &target.version.shape.inherits_from(&old.shape),
+                )
+            })
             .map(|old| old.record.host);
         host.inspect(|&host| self.place(vacancy, host, Goal::Prepare, target)).is_some()
     }
@@ -549,6 +565,8 @@ impl<'a> Reconciler<'a> {
             earlier_restarts: failing.map_or(0, |old| {
                 old.record.earlier_restarts.saturating_add(old.record.status.restarts)
             }),
+            earlier_preemptions: 0,
+            preemption: None,
             is_condemned: false,
             status: InstanceStatus::default(),
         };

@@ -18,6 +18,8 @@ const BURST_SECONDS: u32 = 3;
 /// A census visits every host.
 const CENSUS_EVERY_MS: u64 = 2000;
 pub(super) const LOOK_AGAIN_MS: u64 = 500;
+/// A lease is over this long before the next instance may start, besides what its host takes off for drift.
+pub(super) const LEASE_MARGIN_MS: u64 = 250;
 
 #[derive(Default)]
 pub(super) struct Silence {
@@ -99,6 +101,13 @@ impl Silence {
         self.lost.insert(host);
         Judgement::Lost
     }
+}
+
+/// What users are told while a host is not given up for [`Judgement::MassSilence`].
+pub(super) fn describe_mass_silence(host: &str) -> String {
+    format!(
+        "{host} has fallen silent with much of its zone, so its instances are not replaced unless it is drained"
+    )
 }
 
 impl Census {

@@ -1,11 +1,11 @@
 use covey_access::Ability;
-use covey_api_types::{DeployRequest, DrainRequest};
+use covey_api_types::{DeployRequest, DrainRequest, QuotaRequest};
 use covey_types::HostId;
 use covey_wire::{Assignment, Down, Goal, Mac, ToWorkloads, Up};
-use covey_workload::Offer;
+use covey_workload::{Offer, Priority};
 
-use crate::api::Caller;
 use crate::api::request::{Deploy, DrainHosts, ShowWorkload};
+use crate::api::{Caller, Proposal};
 use crate::store::{INSTANCES, ReadTables};
 use crate::testing::*;
 
@@ -96,6 +96,8 @@ fn half_a_zone_that_falls_silent_is_not_given_up_unless_it_is_drained() {
 fn a_replacement_goes_only_where_its_deployer_may_deploy_by_then() {
     let mut fleet = with_room(3);
     let ann = fleet.add_user("ann", "web*", [Ability::Deploy]);
+    let (user, priority) = ("ann".into(), Priority::Production);
+    fleet.change(Proposal::Quota(QuotaRequest { user, priority, cpus: None, memory_bytes: None }));
     fleet.ask(deploy(&ann, 3)).unwrap();
     fleet.grant("ann", "web[1-2]", [Ability::Deploy]);
     fleet.disconnect(host(1));

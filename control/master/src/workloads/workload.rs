@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use covey_api_types::{VersionInfo, VersionState, WorkloadInfo, WorkloadState};
-use covey_scheduler::Demand;
+use covey_scheduler::{Claim, Demand, Room};
 use covey_types::{HostId, MonoTime};
 use covey_workload::{Kind, RevisionId, WorkloadSpec, without_output};
 
+use super::batch::Batch;
+use super::catalog::Awaited;
 use super::instances::Shape;
 use super::update::Progress;
+use super::usage;
 use crate::api::{AuditAction, Caller};
 use crate::context::{Context, Timer};
 use crate::store::{
@@ -43,6 +46,8 @@ pub(crate) struct Workload {
     pub(super) standing: Standing,
     /// Since when it has been short of instances, as of the last evaluation of alerts.
     pub(super) short_since: Option<MonoTime>,
+    /// Present if it is a batch.
+    pub(super) batch: Option<Box<Batch>>,
 }
 
 #[derive(Default)]
@@ -72,21 +77,48 @@ pub(super) struct InUse {
     pub(super) serving: BTreeSet<RevisionId>,
 }
 
+impl Standing {
+    pub(super) fn note_unconfirmed(&mut self, host: &str, workload: &str, index: u32) {
+        self.unconfirmed += 1;
+        self.trouble =
+            Some(format!("{host} is offline, and may run {workload}/{index} until it returns"));
+    }
+}
+
 impl Version {
     pub(super) fn new(record: VersionRecord) -> Self {
-        let WorkloadSpec { name, instance, .. } = &record.spec;
+        let WorkloadSpec { name, kind, instance, .. } = &record.spec;
+        let mut demand = Demand::of(instance);
+        let room = match &instance.inside {
+            Some(reservation) => Room::Inside(reservation.clone()),
+            None if *kind == Kind::Reservation => {
+                demand.ports.clear();
+                Room::Holds(name.clone())
+            }
+            None => Room::Host,
+        };
         let shape = Shape {
             revision: record.revision,
             workload: name.clone(),
             spec: instance.clone(),
-            demand: Demand::of(instance),
+            claim: Claim {
+                priority: instance.priority,
+                demand,
+                room,
+                runs_once: instance.runs_once,
+                ..Claim::default()
+            },
+            deployer: record.deployer.clone(),
         };
         Self { record, shape: shape.into() }
     }
 
     pub(super) fn describe(&self) -> VersionInfo {
         let VersionRecord { number, by, created_at, cause, outcome, .. } = &self.record;
+        let is_batch = self.record.spec.kind == Kind::Batch;
         let (outcome, error) = match outcome {
+            VersionOutcome::Updating if is_batch => (VersionState::Running, None),
+            VersionOutcome::Healthy if is_batch => (VersionState::Finished, None),
             VersionOutcome::Updating => (VersionState::Updating, None),
             VersionOutcome::Healthy => (VersionState::Healthy, None),
             VersionOutcome::Failed(error) => (VersionState::Failed, Some(error.clone())),
@@ -110,6 +142,7 @@ impl Workload {
     pub(super) fn new(record: WorkloadRecord, versions: Vec<VersionRecord>) -> Self {
         Self {
             record,
+            batch: versions.iter().any(|it| it.spec.kind == Kind::Batch).then(Box::default),
             versions: versions.into_iter().map(|it| (it.number, Version::new(it))).collect(),
             unsettled: BTreeSet::new(),
             serving: BTreeSet::new(),
@@ -141,6 +174,15 @@ impl Workload {
         self.versions.get(&number)
     }
 
+    /// The versions of which instances may yet start: the current one, and then the one that a failed update would go back to.
+    pub(super) fn wanted_versions(&self) -> impl Iterator<Item = &Version> {
+        let fallback = self
+            .stable()
+            .filter(|it| it.record.number != self.record.current && self.record.update.is_some());
+        let is_live = !self.record.is_stopped && self.record.ended_at.is_none();
+        [self.current()].into_iter().chain(fallback).filter(move |_| is_live)
+    }
+
     /// Oldest first.
     pub(crate) fn versions(&self) -> impl DoubleEndedIterator<Item = &Version> {
         self.versions.values()
@@ -156,11 +198,14 @@ impl Workload {
     }
 
     /// The revision that a spec would keep, so that instances which have it need no restart.
-    pub(super) fn revision_for(&self, spec: &WorkloadSpec) -> Option<RevisionId> {
+    pub(super) fn revision_for(&self, spec: &WorkloadSpec, deployer: &str) -> Option<RevisionId> {
         let known = self.versions.get(&self.record.current).into_iter().chain(self.stable());
         known
             .map(|it| &it.record)
-            .find(|it| it.spec.instance == spec.instance)
+            .find(|it| {
+                it.spec.instance == spec.instance
+                    && (it.deployer == deployer || spec.instance.secrets().is_empty())
+            })
             .map(|it| it.revision)
     }
 
@@ -175,14 +220,14 @@ impl Workload {
     pub(super) fn count(&self) -> u32 {
         match self.spec().kind {
             _ if self.record.is_stopped => 0,
-            Kind::Service => self.spec().count,
+            Kind::Service | Kind::Batch | Kind::Reservation => self.spec().count,
             Kind::System => self.serving.len() as u32 + self.standing.unavailable,
         }
     }
 
     pub(crate) fn state(&self) -> WorkloadState {
         let is_whole = self.standing.unavailable == 0
-            && (self.spec().kind == Kind::Service || !self.serving.is_empty());
+            && (self.spec().kind != Kind::System || !self.serving.is_empty());
         match &self.record.update {
             _ if self.record.is_stopped
                 && self.standing.stopping + self.standing.unconfirmed > 0 =>
@@ -198,6 +243,10 @@ impl Workload {
             None if matches!(self.current().record.outcome, VersionOutcome::Failed(_)) => {
                 WorkloadState::Failed
             }
+            None if self.batch.is_some() && self.record.ended_at.is_some() => {
+                WorkloadState::Finished
+            }
+            None if self.batch.is_some() => WorkloadState::Running,
             None if is_whole => WorkloadState::Healthy,
             None => WorkloadState::Degraded,
         }
@@ -210,17 +259,27 @@ impl Workload {
             _ if state == WorkloadState::Paused => Some(format!(
                 "wave {waves} has ended, and `covey workload promote {name}` starts the next"
             )),
-            (_, VersionOutcome::Failed(error)) if state == WorkloadState::Failed => {
+            // A batch's progress has its failures.
+            (_, VersionOutcome::Failed(error))
+                if state == WorkloadState::Failed
+                    && (self.batch.is_none() || self.record.awaits_others) =>
+            {
                 Some(error.clone())
             }
             (Some(what), _) => Some(format!("it waits for {what}")),
+            (None, _)
+                if self.standing.pending > 0
+                    && self.batch.as_ref().is_some_and(|it| it.running.is_empty()) =>
+            {
+                Some(format!("it waits for room; see `covey workload why {name}`"))
+            }
             (None, _) => self.standing.trouble.clone(),
         };
         WorkloadInfo {
             name: name.clone(),
             kind: self.spec().kind,
             user: owner.clone(),
-            priority: self.spec().priority,
+            priority: self.spec().instance.priority,
             version: *current,
             state,
             note,
@@ -233,6 +292,8 @@ impl Workload {
                 .rfind(|it| it.record.by != THE_MASTER)
                 .unwrap_or(self.current())
                 .describe(),
+            batch: self.batch.as_ref().map(|it| it.progress(self.spec().count)),
+            suggestions: usage::suggest(&self.record.usage, &self.spec().instance),
         }
     }
 
@@ -240,7 +301,9 @@ impl Workload {
     pub(crate) fn describe_to(&self, caller: &Caller) -> WorkloadInfo {
         let mut info = self.describe();
         if !caller.owns(&self.record.owner) {
-            for text in info.note.iter_mut().chain(&mut info.newest.error) {
+            let failures =
+                info.batch.iter_mut().flat_map(|it| &mut it.failures).map(|it| &mut it.error);
+            for text in info.note.iter_mut().chain(&mut info.newest.error).chain(failures) {
                 text.truncate(without_output(text).len());
             }
         }
@@ -260,7 +323,8 @@ impl Workload {
             self.record.scaled_to = Some(record.spec.count);
         }
         // A version that has never been whole is still worth going back to, if it serves.
-        if self.record.stable.is_none() && !is_same_revision {
+        let is_batch = record.spec.kind == Kind::Batch;
+        if self.record.stable.is_none() && !is_same_revision && !is_batch {
             self.record.stable =
                 previous.filter(|it| in_use.serving.contains(&it.revision)).map(|it| it.number);
             self.record.scaled_to = None;
@@ -272,16 +336,22 @@ impl Workload {
                 replaces(&it.record, &record) && in_use.active.contains(&it.record.revision)
             });
         // A release that has taken a dependency down must still be able to go back.
-        let begins = self.record.is_stopped || (is_from_file && !is_same_revision);
+        let begins = self.record.is_stopped || is_batch || (is_from_file && !is_same_revision);
         self.record.awaits_others = !record.spec.after.is_empty()
             && (begins || (is_same_revision && self.record.awaits_others));
         self.supersede(cx);
-        self.record.is_stopped = false;
+        (self.record.is_stopped, self.record.ended_at) = (false, None);
         self.make_current(cx, record);
-        self.begin_update(
-            cx,
-            under_way.unwrap_or(UpdateRecord { has_waves, ..UpdateRecord::default() }),
-        );
+        if is_batch {
+            self.batch =
+                self.batch.take().filter(|_| is_same_revision).or_else(|| Some(Box::default()));
+            self.save(cx);
+        } else {
+            self.begin_update(
+                cx,
+                under_way.unwrap_or(UpdateRecord { has_waves, ..UpdateRecord::default() }),
+            );
+        }
 
         let old = Vec::from_iter(self.versions.keys().rev().skip(VERSIONS_KEPT).copied());
         for number in old {
@@ -297,8 +367,41 @@ impl Workload {
 
     /// Starts an update to the current version, unless one is under way, so that a client can follow it to a verdict.
     pub(super) fn expect_health(&mut self, cx: &mut Context) {
-        if self.record.update.is_none() {
+        if self.record.update.is_none() && self.batch.is_none() {
             self.begin_update(cx, UpdateRecord::default());
+        }
+    }
+
+    /// Returns what it waits for, if it still must wait for the workloads of `after`.
+    pub(super) fn await_others(
+        &mut self,
+        cx: &mut Context,
+        awaited: Option<&Awaited>,
+    ) -> Option<String> {
+        match awaited {
+            _ if !self.record.awaits_others => None,
+            Some(Awaited::Unhealthy(name)) => Some(format!("{name} to be healthy")),
+            Some(Awaited::EndedBatch(name)) => Some(format!("{name} to finish")),
+            Some(Awaited::RunningBatch(name)) => {
+                // A batch may take longer than any update may.
+                self.progress = None;
+                Some(format!("{name} to finish"))
+            }
+            None => {
+                (self.record.awaits_others, self.progress) = (false, None);
+                self.save(cx);
+                None
+            }
+        }
+    }
+
+    pub(super) fn conclude_batch(&mut self, cx: &mut Context, outcome: VersionOutcome) {
+        let is_over = outcome != VersionOutcome::Updating;
+        self.batch.iter_mut().for_each(|batch| batch.note_whether_over(is_over));
+        if outcome != self.current().record.outcome || is_over != self.record.ended_at.is_some() {
+            self.record.ended_at = is_over.then_some(cx.now.wall);
+            self.set_outcome(cx, outcome);
+            self.save(cx);
         }
     }
 

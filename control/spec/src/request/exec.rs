@@ -1,6 +1,6 @@
 //! An exec: each host runs a command or a script.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use covey_types::JobId;
 use schemars::JsonSchema;
@@ -26,6 +26,9 @@ pub struct ExecRequest {
     /// The folder to start in.
     pub cwd: Option<String>,
     pub env: BTreeMap<String, String>,
+    /// The names of the submitter's stored secrets, each of which the command gets as a variable.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub stored_secrets: BTreeSet<String>,
     /// The exit codes that count as `ok`. The default is 0 alone.
     pub ok_codes: Option<Vec<u8>>,
     /// The submitter will send input, and then its end.
@@ -61,6 +64,8 @@ pub enum ExecRequestError {
     Cpus,
     #[error("{0} is given both as a variable and as a secret")]
     VariableAndSecret(String),
+    #[error("the secret {0} is given both from a file and from the store")]
+    StoredAndSealed(String),
     #[error("{0} is set by Covey, and cannot be given")]
     ReservedVariable(&'static str),
     #[error("give stdin or stdin_of, not both")]
@@ -109,6 +114,8 @@ impl ExecRequest {
             rules: Vec::new(),
             allow_dangerous: self.allow_dangerous,
             terminal: None,
+            stored_secrets: self.stored_secrets.clone(),
+            beside: None,
         };
         exec.check()?;
         Ok(exec)
@@ -148,7 +155,11 @@ impl KindRules for ExecRequest {
         if self.cpus.is_some_and(|cpus| !(0.01..=MAX_CPUS).contains(&cpus)) {
             return Err(ExecRequestError::Cpus.into());
         }
-        let sealed = request.sealed.clone().unwrap_or_default();
+        let mut sealed = request.sealed.clone().unwrap_or_default();
+        if let Some(name) = sealed.secrets.intersection(&self.stored_secrets).next() {
+            return Err(ExecRequestError::StoredAndSealed(name.clone()).into());
+        }
+        sealed.secrets.extend(self.stored_secrets.iter().cloned());
         sealed.check()?;
         if let Some(name) = sealed.secrets.iter().find(|&name| self.env.contains_key(name)) {
             return Err(ExecRequestError::VariableAndSecret(name.clone()).into());
@@ -170,6 +181,9 @@ impl KindRules for ExecRequest {
 
     fn audited_settings(&self) -> Vec<String> {
         let mut notes = Vec::from_iter(self.cwd.iter().map(|cwd| format!("in {}", shorten(cwd))));
+        notes.extend(
+            self.stored_secrets.iter().map(|name| format!("with the stored secret {name}")),
+        );
         if self.has_input() {
             notes.push("with input".into());
         }

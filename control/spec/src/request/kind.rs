@@ -75,8 +75,7 @@ macro_rules! job_kinds {
         /// What a job does, with the fields that only its kind has.
         #[derive(Clone, Debug, PartialEq, Serialize)]
         #[serde(tag = "kind", rename_all = "snake_case")]
-        #[expect(clippy::large_enum_variant, reason = "few requests are in memory at once")]
-pub enum JobAction {
+        pub enum JobAction {
             $($kind($request),)*
         }
 

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::kind::KindRules;
-use super::{ExecRequest, ExecRequestError, JobRequest, RequestError};
+use super::{ExecRequest, ExecRequestError, JobAction, JobRequest, RequestError};
 use crate::{Exec, Terminal, WindowSize};
 
 const LOGIN_SHELL: &str = r#"exec "$SHELL" -l"#;
@@ -22,6 +22,9 @@ pub struct ShellRequest {
     pub window: Option<WindowSize>,
     /// The command runs even if a rule for dangerous commands blocks it.
     pub allow_dangerous: bool,
+    /// In place of hosts, a workload's instance to enter, like `web/0`. With several tasks, like `web/0/server`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instance: Option<String>,
 }
 
 impl ShellRequest {
@@ -41,9 +44,19 @@ impl ShellRequest {
     }
 }
 
+impl JobRequest {
+    pub fn instance_to_enter(&self) -> Option<&str> {
+        match &self.action {
+            JobAction::Shell(shell) => shell.instance.as_deref(),
+            _ => None,
+        }
+    }
+}
+
 impl KindRules for ShellRequest {
     fn describe(&self) -> String {
-        self.command.as_ref().map_or("shell".into(), |command| format!("shell {command}"))
+        let words = [Some("shell"), self.instance.as_deref(), self.command.as_deref()];
+        Vec::from_iter(words.into_iter().flatten()).join(" ")
     }
 
     /// Nothing would mask a secret in the recording.

@@ -14,6 +14,7 @@ use covey_types::{cbor, format_duration, parse_duration};
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
 use self::reader::{Reader, Table};
+use self::task::TaskRules;
 use crate::{Constraints, InstanceSpec, Kind, MAX_COUNT, Priority, UpdatePolicy, WorkloadSpec};
 
 pub const MAX_FILE_BYTES: usize = 64 << 10;
@@ -24,6 +25,10 @@ const MAX_LABEL_BYTES: usize = 62;
 const DEFAULT_LOST_AFTER_MS: u64 = 60_000;
 const DEFAULT_HEALTHY_FOR_MS: u64 = 5000;
 const DEFAULT_WITHIN_MS: u64 = 300_000;
+const DEFAULT_RETRIES: u32 = 3;
+const MAX_RETRIES: u32 = 100;
+/// Whoever follows a batch must have time to read how it has ended.
+const MIN_KEEP_MS: u64 = 60_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mistake {
@@ -109,7 +114,29 @@ fn read_workload<'a>(reader: &mut Reader<'a>, mut top: Table<'a>) -> Option<Work
     let spread = reader.list(&mut top, "spread", |key| {
         covey_hosts::check_name("label key", key).map(|()| key.to_owned())
     });
-    let priority = reader.optional(&mut top, "priority", variant).unwrap_or(Priority::Production);
+    let priority = reader.optional(&mut top, "priority", |text| match text.parse::<Priority>() {
+        Ok(band) if kind == Kind::Reservation && band.is_preemptible() => {
+            Err("a reservation is never preempted, so it must be production or monitoring".into())
+        }
+        parsed => parsed.map_err(|error| error.to_string()),
+    });
+    let priority = priority.unwrap_or(if kind == Kind::Batch {
+        Priority::Batch
+    } else {
+        Priority::Production
+    });
+    let inside = reader.optional(&mut top, "inside", |text| match kind {
+        Kind::Reservation => Err("a reservation cannot be inside another".into()),
+        _ => check_label(text),
+    });
+    let retries = reader.optional(&mut top, "retries", |text| match text.parse() {
+        Ok(count @ 0..=MAX_RETRIES) => Ok(count),
+        _ => Err(format!("`{text}` is not a whole number up to {MAX_RETRIES}")),
+    });
+    let keep_for_ms = reader.optional(&mut top, "keep_for", |text| match kind {
+        Kind::Batch => time_from(MIN_KEEP_MS)(text),
+        _ => Err("only a batch ends, and so can be removed by itself".into()),
+    });
     let user = reader.optional(&mut top, "user", any_text);
     let after = reader.list(&mut top, "after", check_label);
     let lost_after_ms =
@@ -118,22 +145,39 @@ fn read_workload<'a>(reader: &mut Reader<'a>, mut top: Table<'a>) -> Option<Work
         Ok(true) if kind == Kind::System => {
             Err("a system workload's instance never leaves its host, so it need not be exclusive")
         }
+        Ok(true) if kind == Kind::Reservation => {
+            Err("a reservation runs nothing, so it need not be exclusive")
+        }
         parsed => parsed.map_err(|_| "this must be true or false"),
     });
-    let tasks = task::read_tasks(reader, &mut top);
-    let update = read_update(reader, &mut top);
+    let tasks = task::read_tasks(
+        reader,
+        &mut top,
+        TaskRules {
+            needs_command: kind != Kind::Reservation,
+            is_preemptible: priority.is_preemptible() && inside.is_none(),
+        },
+    );
+    let mut update = read_update(reader, &mut top);
+    if kind == Kind::Reservation {
+        update.healthy_for_ms = 0;
+    }
     reader.finish(top);
     Some(WorkloadSpec {
         name: name?,
         kind,
         count: count.unwrap_or(1),
         constraints: Constraints { hosts: hosts?, filters, prefer, spread },
-        priority,
         after,
         lost_after_ms,
+        retries: retries.unwrap_or(DEFAULT_RETRIES),
+        keep_for_ms,
         instance: InstanceSpec {
             user,
             lease_ms: (is_exclusive == Some(true)).then_some(lost_after_ms),
+            priority,
+            inside,
+            runs_once: kind == Kind::Batch,
             tasks,
         },
         update,

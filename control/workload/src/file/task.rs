@@ -1,12 +1,12 @@
 //! Reads a file's `[task.NAME]` tables.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use covey_spec::{ArtifactReference, Program};
+use covey_spec::{ArtifactReference, Program, check_secret_name};
 
 use super::reader::{Field, Reader, Table};
 use super::{any_text, check_label, time_from};
-use crate::{HealthCheck, Probe, Resources, TaskSpec, variable_of};
+use crate::{HealthCheck, Probe, Resources, Sandbox, TaskSpec, Volume, variable_of};
 
 /// With these limits, many instances' reports fit one message.
 const MAX_TASKS: usize = 16;
@@ -16,12 +16,26 @@ const DEFAULT_STOP_WITHIN_MS: u64 = 10_000;
 const DEFAULT_EVERY_MS: u64 = 1000;
 const DEFAULT_TIMEOUT_MS: u64 = 2000;
 const DEFAULT_GRACE_MS: u64 = 60_000;
+/// A higher band waits this long at most for its room.
+const MAX_PREEMPTION_NOTICE_MS: u64 = 120_000;
+const MAX_VOLUMES: usize = 64;
+const DEFAULT_MAX_PROCESSES: u32 = 4096;
+/// The kernel's own limit is 2^22.
+const MAX_PROCESSES: u32 = 4_000_000;
 
 type TaskPorts = BTreeMap<String, Option<u16>>;
+
+/// What the rest of the file means for its tasks.
+#[derive(Clone, Copy)]
+pub(super) struct TaskRules {
+    pub(super) needs_command: bool,
+    pub(super) is_preemptible: bool,
+}
 
 pub(super) fn read_tasks<'a>(
     reader: &mut Reader<'a>,
     top: &mut Table<'a>,
+    rules: TaskRules,
 ) -> BTreeMap<String, TaskSpec> {
     let mut fields = reader.entries(top.take("task"));
     if fields.values().any(|it| !it.value.is_table()) {
@@ -38,7 +52,8 @@ pub(super) fn read_tasks<'a>(
     let (mut tasks, mut all_ports) = (BTreeMap::new(), TaskPorts::new());
     for (name, field) in fields {
         check_label(&name).map_or_else(|error| reader.refuse(&field, error), Some);
-        let task = reader.table(field).and_then(|table| read_task(reader, table, &mut all_ports));
+        let task =
+            reader.table(field).and_then(|table| read_task(reader, table, rules, &mut all_ports));
         tasks.extend(task.map(|task| (name, task)));
     }
     tasks
@@ -47,11 +62,10 @@ pub(super) fn read_tasks<'a>(
 fn read_task<'a>(
     reader: &mut Reader<'a>,
     mut table: Table<'a>,
+    rules: TaskRules,
     all_ports: &mut TaskPorts,
 ) -> Option<TaskSpec> {
-    let artifact = reader.optional(&mut table, "artifact", |text| {
-        ArtifactReference::split(text).map(|(name, label)| format!("{name}:{label}"))
-    });
+    let artifact = reader.optional(&mut table, "artifact", artifact_reference);
     let program =
         match (table.take("command"), table.take("argv")) {
             (Some(command), None) if command.value.is_array() => reader
@@ -67,6 +81,7 @@ fn read_task<'a>(
                 }
                 words => Some(Program::Argv(words)),
             },
+            (None, None) if !rules.needs_command => Some(Program::Shell(String::new())),
             _ => reader.refuse_table(&table, "a task needs either `command` or `argv`"),
         };
     let resources = read_resources(reader, &mut table);
@@ -88,17 +103,76 @@ fn read_task<'a>(
         .take("health")
         .and_then(|field| reader.table(field))
         .and_then(|table| read_health(reader, table, &ports));
-    let stop_within_ms =
-        reader.optional(&mut table, "stop_within", time_from(0)).unwrap_or(DEFAULT_STOP_WITHIN_MS);
-    reader.optional(&mut table, "isolation", |text| {
-        if text == "none" {
-            Ok(())
-        } else {
-            Err("this version has no sandbox, and takes only \"none\"")
+    let secrets = BTreeSet::from_iter(reader.list(&mut table, "secrets", |name| {
+        match check_secret_name(name) {
+            Ok(()) if env.contains_key(name) => Err(format!("{name} is also in `env`")),
+            Ok(()) if name.starts_with("COVEY_") => {
+                Err("names that start with COVEY_ are Covey's own".into())
+            }
+            checked => checked.map(|()| name.to_owned()).map_err(|error| error.to_string()),
         }
+    }));
+    let stop_within_ms = reader.optional(&mut table, "stop_within", |text| match time_from(0)(text)? {
+        ms if ms > MAX_PREEMPTION_NOTICE_MS && rules.is_preemptible => {
+            Err("a task that can be preempted may take 2m at most, since production waits for its room".to_owned())
+        }
+        ms => Ok(ms),
     });
+    let sandbox = read_sandbox(reader, &mut table);
     reader.finish(table);
-    Some(TaskSpec { artifact, program: program?, resources, ports, env, health, stop_within_ms })
+    Some(TaskSpec {
+        artifact,
+        program: program?,
+        resources,
+        ports,
+        env,
+        secrets,
+        health,
+        stop_within_ms: stop_within_ms.unwrap_or(DEFAULT_STOP_WITHIN_MS),
+        sandbox,
+    })
+}
+
+fn artifact_reference(text: &str) -> Result<String, impl std::fmt::Display + use<>> {
+    ArtifactReference::split(text).map(|(name, label)| format!("{name}:{label}"))
+}
+
+fn read_sandbox<'a>(reader: &mut Reader<'a>, table: &mut Table<'a>) -> Option<Sandbox> {
+    let is_sandboxed = reader.optional(table, "isolation", |text| match text {
+        "sandbox" | "none" => Ok(text == "sandbox"),
+        _ => Err("this must be \"sandbox\" or \"none\""),
+    });
+    if is_sandboxed == Some(false) {
+        for field in ["root", "volumes", "processes"].into_iter().filter_map(|key| table.take(key))
+        {
+            reader.refuse::<()>(
+                &field,
+                "this needs the sandbox, and the task has isolation = \"none\"",
+            );
+        }
+        return None;
+    }
+    let root = reader.optional(table, "root", artifact_reference);
+    let mut volumes = Vec::<Volume>::new();
+    for field in reader.items(table.take("volumes")) {
+        let volume = reader.parse(&field, |text| match text.parse::<Volume>()? {
+            _ if volumes.len() == MAX_VOLUMES => {
+                Err(format!("a task can have {MAX_VOLUMES} volumes"))
+            }
+            new if volumes.iter().any(|it| it.target == new.target) => {
+                Err(format!("two volumes are at {}", new.target))
+            }
+            new => Ok(new),
+        });
+        volumes.extend(volume);
+    }
+    // A volume that is within another is mounted after it.
+    volumes.sort_by(|one, other| one.target.cmp(&other.target));
+    let max_processes = reader.optional(table, "processes", |text| match text.parse() {
+        Ok(count @ 1..=MAX_PROCESSES) => Ok(count),
+        _ => Err(format!("`{text}` is not a whole number from 1 to {MAX_PROCESSES}")),
+    });
+    Some(Sandbox { root, volumes, max_processes: max_processes.unwrap_or(DEFAULT_MAX_PROCESSES) })
 }
 
 fn read_resources<'a>(reader: &mut Reader<'a>, table: &mut Table<'a>) -> Resources {

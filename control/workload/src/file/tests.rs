@@ -78,6 +78,13 @@ fn line_ends_make_no_difference_and_common_slips_get_their_remedy() {
         (format!("{LEAST}command = 'x'\nartifact = 'web:{{version}}'"), "give --param version="),
         (format!("{LEAST}command = ['sleep', '1']"), "use `argv`"),
         (format!("{LEAST}command = 'x'\nports = ['8080']"), "ports = { http = 8080 }"),
+        (format!("{LEAST}command = 'x'\nvolumes = ['data:/data']"), "starts with /"),
+        (format!("{LEAST}command = 'x'\nvolumes = ['/a:/b/../proc']"), "has no `..`"),
+        (format!("{LEAST}command = 'x'\nvolumes = ['/a:/d', '/b:/d/']"), "two volumes are at /d"),
+        (format!("{LEAST}command = 'x'\nisolation = 'none'\nroot = 'a:1'"), "needs the sandbox"),
+        (format!("{LEAST}command = 'x'\nenv.A = 1\nsecrets = ['A']"), "also in `env`"),
+        (format!("kind = 'batch'\n{LEAST}command = 'x'\nstop_within = '1h'"), "2m at most"),
+        (format!("kind = 'reservation'\npriority = 'batch'\n{LEAST}"), "never preempted"),
         ("name = 'w'\nhosts = 'h*'\n[task]\ncommand = 'x'".into(), "like [task.server]"),
     ] {
         let error = parse(&text, &[]).unwrap_err();

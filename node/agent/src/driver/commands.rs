@@ -8,6 +8,7 @@ use anyhow::Context;
 use covey_access::Policy;
 use covey_agent_core::{CommandEffect, CommandEvent, Input, Prepared, Remains};
 use covey_base::disk;
+use covey_output::SecretMask;
 use covey_report::{Outcome, Reason};
 use covey_spec::{Exec, Push};
 use covey_types::JobId;
@@ -17,6 +18,7 @@ use crate::spool::{self, Sweeper};
 use crate::supervisor::pool::{Supervisor, SupervisorPool};
 use crate::supervisor::protocol::{Assignment, FromSupervisor, StoredResult, ToSupervisor};
 use crate::terminal::TerminalHandle;
+use crate::workloads::Workloads;
 use crate::{Config, os};
 
 pub(super) struct Commands {
@@ -57,7 +59,12 @@ impl Commands {
         self.pool.warm_up();
     }
 
-    pub(super) fn carry_out(&mut self, job: JobId, effect: CommandEffect) -> Option<CommandEvent> {
+    pub(super) fn carry_out(
+        &mut self,
+        workloads: &Workloads,
+        job: JobId,
+        effect: CommandEffect,
+    ) -> Option<CommandEvent> {
         match effect {
             CommandEffect::ReserveSupervisor => {
                 let reserved =
@@ -72,9 +79,11 @@ impl Commands {
             CommandEffect::AdoptSupervisor(run) => self.assign(job, self.pool.adopt(run)),
             CommandEffect::Run(prepared) => {
                 let mut assignment = self.assignment(*prepared);
-                if let Err(error) = self.open_terminal(&mut assignment) {
-                    let outcome = Outcome::failed(format!("cannot open a terminal: {error}"));
-                    let outcome = outcome.with_code(Reason::CannotStart).into();
+                let prepared = join_task(workloads, &mut assignment).and_then(|()| {
+                    self.open_terminal(&mut assignment).context("cannot open a terminal")
+                });
+                if let Err(error) = prepared {
+                    let outcome = Outcome::failed(error).with_code(Reason::CannotStart).into();
                     return Some(CommandEvent::Ended { outcome, is_reusable: false });
                 }
                 self.send(job, ToSupervisor::Run(assignment))
@@ -112,8 +121,14 @@ impl Commands {
         let Some(terminal) = exec.terminal else { return Ok(()) };
         let term = exec.env.get("TERM").map(String::as_str);
         let spool = spool::job_folder(&self.data, job);
-        let (handle, name) =
-            TerminalHandle::open(job, terminal, term, &spool, self.events.clone())?;
+        let (handle, name) = TerminalHandle::open(
+            job,
+            terminal,
+            term,
+            SecretMask::new(assignment.masked.iter().map(|it| it.0.as_str())),
+            &spool,
+            self.events.clone(),
+        )?;
         self.terminals.insert(job, handle);
         assignment.terminal = Some(name);
         Ok(())
@@ -220,6 +235,16 @@ impl Commands {
             segment_bytes: self.segment_bytes,
             stream_pipe: None,
             terminal: None,
+            beside: None,
         })
     }
+}
+
+/// Gives a command that is to run beside a workload's task the setting of that task.
+fn join_task(workloads: &Workloads, assignment: &mut Assignment) -> anyhow::Result<()> {
+    let Some(task) = assignment.exec.beside else { return Ok(()) };
+    let setting = workloads.setting_of(task).context("the instance's task is not running")?;
+    assignment.masked.extend(setting.secrets.values().cloned());
+    assignment.beside = Some(setting);
+    Ok(())
 }

@@ -14,7 +14,7 @@ mod upgrades;
 use crate::dns::DnsServer;
 use crate::workloads::Workloads;
 use covey_agent_core::{HostFacts, WorkloadEffect};
-use covey_workload::Offer;
+
 use std::ops::ControlFlow;
 use std::pin::pin;
 use std::time::Duration;
@@ -115,7 +115,7 @@ impl Driver {
             Transfers::open(config, identity.clone(), address.own(), event_sender.clone())?;
         let acceptor =
             PayloadAcceptor::new(identity.clone(), Some(transfers.bridges()), peer_link_sender);
-        let (workloads, restored) = Workloads::open(config, event_sender.clone())?;
+        let (workloads, restored) = Workloads::open(config, identity.key(), event_sender.clone())?;
         core.handle(covey_base::now(), Input::Workloads(restored.into()));
         let lookup_events = event_sender.clone();
         let lookups =
@@ -244,7 +244,7 @@ impl Driver {
                 }
             }
             Effect::Command { job, effect } => {
-                let event = self.commands.carry_out(job, effect);
+                let event = self.commands.carry_out(&self.workloads, job, effect);
                 self.offer_early_links(job);
                 return Some(Input::Command { job, event: event? });
             }
@@ -354,8 +354,7 @@ impl Driver {
 
     fn read_facts(&mut self) -> Option<HostFacts> {
         let mut read = self.connection.read_facts()?;
-        read.facts
-            .extend(self.workloads.offer().map(|offer| (Offer::FACT.into(), offer.to_string())));
+        read.facts.extend(self.workloads.facts());
         Some(read)
     }
 
@@ -368,6 +367,7 @@ impl Driver {
             self.handle(Input::RelayLoad(load));
         }
         self.commands.sweep_spools();
+        self.workloads.collect_garbage();
         self.transfers.collect_garbage();
     }
 

@@ -41,16 +41,29 @@ pub(crate) struct Launch {
     #[cfg_attr(windows, expect(dead_code, reason = "it has no terminals"))]
     pub(crate) terminal: Option<PtyName>,
     #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only Linux runs workloads"))]
-    pub(crate) service: Option<Service>,
+    pub(crate) confinement: Option<Confinement>,
 }
 
-/// What sets a workload's task apart. Its stderr goes with its stdout, and it dies with its supervisor.
-#[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux runs workloads"))]
-pub(crate) struct Service {
-    /// It ends the names of the task's cgroups.
-    pub(crate) tag: String,
-    /// The task's weight when CPUs are contended. Otherwise it may use all that are idle.
-    pub(crate) share_millicpus: u64,
+/// Where a workload's task runs. Its first process, its checks and a shell in it all join this.
+/// Their stderr goes with their stdout, and they die with their supervisors.
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Confinement {
+    pub(crate) cgroups: Vec<PathBuf>,
+    pub(crate) is_preemptible: bool,
+    pub(crate) sandbox: Option<SandboxAddress>,
+}
+
+/// All that a process needs in order to enter a sandbox.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub(crate) struct SandboxAddress {
+    /// The sandbox's first process, and the inode of its mount namespace, since the system reuses ids.
+    init: i32,
+    namespace: u64,
+    /// Present if it has a user namespace, in which `RLIMIT_NPROC` counts only its own processes.
+    max_processes: Option<u32>,
+    /// It has a root of its own, which may lack the user's shell.
+    has_own_root: bool,
+    may_bind_low_ports: bool,
 }
 
 /// The slave side of one pseudo-terminal. Its path alone would not do, since the system reuses those.
@@ -81,6 +94,8 @@ pub(crate) enum Step {
     Limits,
     #[cfg_attr(windows, expect(dead_code, reason = "the user has logged on by then"))]
     User,
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only Linux has a sandbox"))]
+    Sandbox,
     Folder,
     Program,
 }

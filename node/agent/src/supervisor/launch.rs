@@ -5,9 +5,9 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use anyhow::{anyhow, bail};
-use covey_spec::{Program, Runner};
+use covey_spec::{Limits, Program, Runner};
 
-use super::protocol::Assignment;
+use super::protocol::{Assignment, TaskSetting};
 use crate::os::{self, Account, Call, Child, Launch, ProcessTree, SpawnError, Step};
 
 /// Starts the task's first process. `script` is where the job's script is, if it has one.
@@ -21,6 +21,13 @@ pub(super) fn start(
     let secrets = secrets.iter().map(|(name, value)| (name, &value.0));
     let env = exec.env.iter().chain(secrets).map(|(name, value)| (name.clone(), value.into()));
     let call = call_of(&exec.program, script)?;
+    if let Some(setting) = &assignment.beside {
+        let mut launch = launch_in(setting, account, call);
+        // Covey's own variables are the task's, and the rest are the user's choice.
+        launch.env.extend(env.filter(|(name, _)| !name.starts_with("COVEY_")));
+        let launch = Launch { terminal: assignment.terminal.clone(), ..launch };
+        return spawn(&exec.program, launch, |launch| processes.spawn(launch));
+    }
     let base = workdir.as_ref().unwrap_or(&account.home);
     if workdir.is_some() {
         _ = std::fs::create_dir_all(base);
@@ -43,9 +50,26 @@ pub(super) fn start(
         stdin: exec.stdin,
         stdout: assignment.stream_pipe.clone(),
         terminal: assignment.terminal.clone(),
-        service: None,
+        confinement: None,
     };
     spawn(&exec.program, launch, |launch| processes.spawn(launch))
+}
+
+/// A process of a workload's task.
+pub(crate) fn launch_in(setting: &TaskSetting, account: Account, call: Call) -> Launch {
+    let TaskSetting { folder, env, secrets, confinement } = setting;
+    let secrets = secrets.iter().map(|(name, value)| (name, &value.0));
+    Launch {
+        account,
+        folders: vec![folder.clone()],
+        call,
+        env: env.iter().chain(secrets).map(|(name, value)| (name.clone(), value.into())).collect(),
+        limits: Limits::default(),
+        stdin: false,
+        stdout: None,
+        terminal: None,
+        confinement: Some(confinement.clone()),
+    }
 }
 
 /// Lets `start` make the process, and puts its error into words.
@@ -65,6 +89,7 @@ pub(crate) fn spawn(
         Step::Process => anyhow!("cannot start a process: {error}"),
         Step::Limits => anyhow!("cannot enforce the limits: {error}"),
         Step::User => anyhow!("cannot run as {user}: {error}"),
+        Step::Sandbox => anyhow!("cannot enter the sandbox: {error}"),
         Step::Folder => anyhow!("{user} cannot enter the folder {}: {error}", folder.display()),
         Step::Program => anyhow!(cannot_run(program, &names, &error)),
     })

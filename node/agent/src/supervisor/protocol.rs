@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
-use crate::os::{PtyName, Socket};
+use crate::os::{Confinement, PtyName, Socket};
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "t", rename_all = "snake_case")]
@@ -76,6 +76,19 @@ pub(crate) struct Assignment {
     /// The task runs on this terminal, whose other side the agent has.
     #[serde(default)]
     pub(crate) terminal: Option<PtyName>,
+    /// The command runs beside this task of a workload.
+    #[serde(default)]
+    pub(crate) beside: Option<TaskSetting>,
+}
+
+/// What every process of a workload's task starts with.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TaskSetting {
+    /// As the task sees it.
+    pub(crate) folder: PathBuf,
+    pub(crate) env: BTreeMap<String, String>,
+    pub(crate) secrets: BTreeMap<String, SecretString>,
+    pub(crate) confinement: Confinement,
 }
 
 /// What a supervisor leaves on disk when no agent is there to take the result.

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use covey_agent_core::{CommandEvent, Input};
 use covey_link::Link;
+use covey_output::SecretMask;
 use covey_report::{Outcome, OutputChunk, Reason, Status, Stream};
 use covey_spec::{Terminal, WindowSize};
 use covey_terminal::TerminalLink;
@@ -72,6 +73,7 @@ impl TerminalHandle {
         job: JobId,
         Terminal { client, size }: Terminal,
         term: Option<&str>,
+        mask: Option<SecretMask>,
         spool: &Path,
         events: EventSender,
     ) -> io::Result<(Self, PtyName)> {
@@ -90,7 +92,7 @@ impl TerminalHandle {
             link: None,
             last_linked: Instant::now(),
             heartbeats,
-            recorder: Recorder::new(spool, size, term),
+            recorder: Recorder::new(spool, size, term, mask),
             reported_bytes: 0,
             is_client_gone: false,
             cut_short: None,
@@ -270,7 +272,7 @@ impl Session {
         if let Some(cause) = self.cut_short.take().filter(|_| outcome.status == Status::Failed) {
             *outcome = cause;
         }
-        *outcome = outcome.with_output_bytes([self.recorder.flush(), 0]);
+        *outcome = outcome.with_output_bytes([self.recorder.finish(), 0]);
         outcome.notices.extend(self.recorder.notice());
         self.report(CommandEvent::Ended { outcome, is_reusable });
     }

@@ -10,12 +10,14 @@ pub(super) const OTHER_USERS_FOLDER: &str = "/var/lib/covey-instances";
 
 #[derive(Clone)]
 pub(super) struct Layout {
+    /// The agent's data folder.
+    pub(super) data: PathBuf,
     pub(super) root: PathBuf,
 }
 
 impl Layout {
     pub(super) fn new(data: &Path) -> Self {
-        Self { root: data.join("workloads") }
+        Self { data: data.into(), root: data.join("workloads") }
     }
 
     pub(super) fn state(&self) -> PathBuf {
@@ -33,6 +35,11 @@ impl Layout {
     /// The instance's folder, or a symlink to it.
     pub(super) fn instance(&self, id: InstanceId) -> PathBuf {
         self.instances().join(id.to_string())
+    }
+
+    /// Has the artifacts that tasks have as their roots, each under its id.
+    pub(super) fn roots(&self) -> PathBuf {
+        self.root.join("roots")
     }
 
     pub(super) fn logs(&self) -> PathBuf {

@@ -12,8 +12,9 @@ use tokio::time::Instant;
 use super::layout::Layout;
 
 const SEGMENTS: u64 = 4;
-/// The logs of this many instances that have left the host are kept.
-const ENDED_KEPT: usize = 50;
+/// The logs of the instances that have left the host are kept up to this number, and up to the size of this many full logs.
+const ENDED_KEPT: usize = 10_000;
+const FULL_LOGS_KEPT: u64 = 64;
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 const MAX_WAIT: Duration = Duration::from_secs(30);
 const SEARCH_BYTES: u64 = 64 << 10;
@@ -46,6 +47,10 @@ impl LogWriter {
             open,
             end: last.map_or(0, |it| it.end),
         }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.end == 0
     }
 
     /// What the disk will not take is dropped, since a task must not stall or die for its log.
@@ -106,22 +111,30 @@ pub(super) async fn read(layout: &Layout, mut request: LogRequest) -> LogChunk {
 }
 
 /// Removes the oldest logs of the instances that the host no longer has.
-pub(super) fn remove_old(layout: &Layout) {
+pub(super) fn remove_old(layout: &Layout, log_bytes: u64) {
     let all = layout.logs().read_dir().into_iter().flatten().flatten();
     let ended =
         all.filter(|it| layout.instances().join(it.file_name()).symlink_metadata().is_err());
-    let last_write = |folder: &Path| {
-        folder
-            .read_dir()
-            .ok()?
-            .flatten()
-            .filter_map(|task| segments(&task.path()).pop()?.path.metadata().ok()?.modified().ok())
-            .max()
+    let measure = |instance: fs::DirEntry| {
+        let tasks = instance.path().read_dir().into_iter().flatten().flatten();
+        let files = Vec::from_iter(
+            tasks.flat_map(|task| segments(&task.path())).filter_map(|it| it.path.metadata().ok()),
+        );
+        let last_write = files.iter().filter_map(|it| it.modified().ok()).max();
+        (
+            std::cmp::Reverse(last_write),
+            files.iter().map(fs::Metadata::len).sum::<u64>(),
+            instance.path(),
+        )
     };
-    let mut ended = Vec::from_iter(ended.map(|it| it.path()));
-    if ended.len() > ENDED_KEPT {
-        ended.sort_by_cached_key(|folder| std::cmp::Reverse(last_write(folder)));
-        ended[ENDED_KEPT..].iter().for_each(|folder| _ = fs::remove_dir_all(folder));
+    let mut ended = Vec::from_iter(ended.map(measure));
+    ended.sort();
+    let mut total_bytes = 0;
+    for (newer, (_, size_bytes, folder)) in ended.into_iter().enumerate() {
+        total_bytes += size_bytes;
+        if newer >= ENDED_KEPT || total_bytes > FULL_LOGS_KEPT.saturating_mul(log_bytes) {
+            _ = fs::remove_dir_all(folder);
+        }
     }
 }
 

@@ -22,7 +22,7 @@ use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, spawn_blocking};
 
 use super::layout::{Layout, OTHER_USERS_FOLDER};
-use super::logs;
+use super::roots::Roots;
 use crate::driver::Transfers;
 use crate::os::Account;
 
@@ -44,6 +44,7 @@ impl Preparations {
         &mut self,
         layout: &Layout,
         transfers: &Transfers,
+        roots: &mut Roots,
         instance: InstanceId,
         revision: Arc<Revision>,
         taken: &BTreeSet<u16>,
@@ -53,17 +54,31 @@ impl Preparations {
             let port = fixed.map_or_else(|| claim_free_port(taken, &mut claims), Ok)?;
             ports.insert(name.clone(), port);
         }
-        let mut installs = Vec::<(String, _)>::new();
-        for reference in revision.spec.artifacts() {
-            let content = revision
+        let content_of = |reference: &String| {
+            revision
                 .artifacts
                 .get(reference)
-                .with_context(|| format!("the artifact {reference} has been removed"))?;
-            if installs.iter().all(|(known, _)| known != reference) {
+                .cloned()
+                .with_context(|| format!("the artifact {reference} has been removed"))
+        };
+        let (mut installs, mut unpackings) = (Vec::<(String, _)>::new(), Vec::new());
+        for task in revision.spec.tasks.values() {
+            if let Some(reference) =
+                task.artifact.as_ref().filter(|&it| installs.iter().all(|(known, _)| known != it))
+            {
                 installs.push((
                     reference.clone(),
-                    transfers.unpacking(instance, content.clone(), revision.spec.user.clone()),
+                    transfers.unpacking(
+                        instance,
+                        content_of(reference)?,
+                        revision.spec.user.clone(),
+                    ),
                 ));
+            }
+            if let Some(reference) = task.root() {
+                let job = transfers.unpacking(instance, content_of(reference)?, None);
+                unpackings
+                    .push((reference.clone(), roots.unpack(transfers.artifacts.clone(), job)));
             }
         }
         let (layout, store, events) =
@@ -73,6 +88,9 @@ impl Preparations {
                 make_folder(&layout, instance, revision.spec.user.as_deref())
             })
             .await??;
+            for (reference, unpacking) in unpackings {
+                unpacking.await.with_context(|| format!("cannot unpack {reference}"))?;
+            }
             for (number, (reference, job)) in installs.into_iter().enumerate() {
                 let list = |folder: PathBuf| {
                     spawn_blocking(
@@ -105,10 +123,7 @@ impl Preparations {
     /// The instance's logs stay for a while.
     pub(super) fn remove(&mut self, layout: Layout, instance: InstanceId) {
         self.0.remove(&instance).into_iter().for_each(|it| it.work.abort());
-        spawn_blocking(move || {
-            remove_folder(&layout.instance(instance));
-            logs::remove_old(&layout);
-        });
+        spawn_blocking(move || remove_folder(&layout.instance(instance)));
     }
 }
 
@@ -174,7 +189,11 @@ fn make_folder(
 }
 
 /// Dropping the future ends the install.
-async fn unpack(store: &ArtifactStore, mut job: InstallJob, folder: &Path) -> anyhow::Result<()> {
+pub(super) async fn unpack(
+    store: &ArtifactStore,
+    mut job: InstallJob,
+    folder: &Path,
+) -> anyhow::Result<()> {
     job.receive.dest = format!(
         "{}/",
         folder.to_str().context("the agent's data folder has a name that is not UTF-8")?

@@ -3,78 +3,35 @@
 //! It keeps the task's log, checks its health, and ends it when its lease runs out. The agent starts the next run.
 //! Supervisors are forked from one small process, so each costs little time and shares most of its memory.
 
-use std::collections::BTreeMap;
-use std::future::{pending, poll_fn};
+use std::future::pending;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
 use covey_agent_core::TaskEvent;
-use covey_spec::{Limits, Program};
+use covey_output::SecretMask;
+use covey_spec::Program;
 use covey_types::{format_duration, format_size};
-use covey_workload::{Cause, InstanceReason, Ports, Probe, Resources, TaskSpec, with_output};
+use covey_workload::{Cause, InstanceReason, Probe, with_output};
 use futures_util::future::LocalBoxFuture;
-use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep_until};
 
+use super::enclosure::Enclosure;
 use super::health::{self, Health, Verdict};
 use super::logs::LogWriter;
-use crate::os::{self, Account, Exit, Launch, Listener, Output, ProcessTree, Service, Stop};
+use super::output::MaskedOutput;
+use super::protocol::{FromSupervisor, RunningTask, TaskRun, ToSupervisor};
+use crate::os::{self, Child, Exit, Listener, ProcessTree, Stop};
 use crate::supervisor::agent_link::{AgentEvent, AgentLink};
-use crate::supervisor::launch;
 
-/// Each of a task's processes has its tag in this variable, by which it is found if its supervisor is killed.
-pub(super) const TAG_VARIABLE: &str = "COVEY_TASK_ID";
 /// How often a supervisor that has no agent looks whether one could still come, and one with a lease reads the clock.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A process may have forked just as the last KILL went round.
 const KILL_EVERY: Duration = Duration::from_millis(50);
 /// A task gets TERM at most this share of a lease before the lease's end, which leaves time for renewals to be missed.
 const LEASE_PER_STOP: u64 = 4;
-/// How much of the end of a task's output goes into the cause of its failure.
-const TAIL_BYTES: usize = 160;
-
-/// A supervisor may be older than its agent.
-#[derive(Serialize, Deserialize)]
-#[serde(tag = "t", rename_all = "snake_case")]
-pub(super) enum ToSupervisor {
-    Run(Box<TaskRun>),
-    Stop,
-    /// By [`os::boot_time_ms`], which also runs while the host is suspended.
-    Renew {
-        until_ms: u64,
-    },
-    #[serde(other)]
-    Unknown,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(tag = "t", rename_all = "snake_case")]
-pub(super) enum FromSupervisor {
-    Running {
-        cgroups: Vec<PathBuf>,
-        requested: Resources,
-    },
-    Task {
-        event: TaskEvent,
-    },
-    #[serde(other)]
-    Unknown,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct TaskRun {
-    pub(super) spec: TaskSpec,
-    pub(super) user: Option<String>,
-    pub(super) ip: String,
-    pub(super) ports: Ports,
-    pub(super) folder: PathBuf,
-    pub(super) log: PathBuf,
-    pub(super) log_bytes: u64,
-    pub(super) lease_until_ms: Option<u64>,
-}
 
 type Link = AgentLink<ToSupervisor, FromSupervisor>;
 
@@ -83,18 +40,19 @@ struct Task<'a> {
     /// The name of the supervisor's socket, in the folder in which it runs.
     tag: &'a str,
     run: TaskRun,
+    enclosure: Enclosure,
     processes: ProcessTree,
-    log: LogWriter,
-    output: Option<Output>,
-    tail: Vec<u8>,
+    log: &'a mut LogWriter,
+    mask: Option<SecretMask>,
+    output: MaskedOutput,
     /// What the agent has last been told.
     state: TaskEvent,
     health: Option<Health>,
     check: Check,
     /// How long before the end of its lease the task gets TERM.
     lease_notice_ms: u64,
-    /// Present once the task is being ended: why, and when it gets KILL.
-    ending: Option<(Option<Cause>, Instant)>,
+    /// Present once the task is being ended: what the agent will be told, and when the task gets KILL.
+    ending: Option<(TaskEvent, Instant)>,
 }
 
 enum Check {
@@ -104,8 +62,7 @@ enum Check {
     /// A command runs, and fails at this time.
     Running {
         until: Instant,
-        output: Option<Output>,
-        tail: Vec<u8>,
+        output: MaskedOutput,
     },
 }
 
@@ -113,18 +70,12 @@ impl Check {
     /// Returns a probe's result. Meanwhile it reads what a command prints, which would else block it. Cancel-safe.
     async fn probed(&mut self) -> Result<(), String> {
         match self {
-            Self::Probing(probe) => return probe.await,
-            Self::Running { output, tail, .. } => {
-                while let Some(open) = output {
-                    let mut bytes = Vec::new();
-                    let is_open = poll_fn(|task| open.poll_read(task, &mut bytes)).await;
-                    extend_tail(tail, &bytes);
-                    output.take_if(|_| !is_open);
-                }
-            }
-            Self::None | Self::Due(_) => {}
+            Self::Probing(probe) => probe.await,
+            Self::Running { output, .. } => loop {
+                output.next().await;
+            },
+            Self::None | Self::Due(_) => pending().await,
         }
-        pending().await
     }
 }
 
@@ -145,19 +96,30 @@ pub fn supervise_tasks() -> anyhow::Result<()> {
                 AgentEvent::Message(_) | AgentEvent::Connected => {}
             }
         };
-        let cause = Task::new(&mut agent, &tag, run)?.run().await;
-        hand_over(&mut agent, &tag, cause).await;
+        let (mut log, runs_once) = (LogWriter::open(run.log.clone(), run.log_bytes), run.runs_once);
+        let end = match Task::start(&mut agent, &tag, run, &mut log) {
+            Ok(task) => task.watch().await,
+            Err(error) => {
+                let cause = Cause::new(InstanceReason::CannotStart, format_args!("{error:#}"));
+                log.write(format!("covey: {}\n", cause.error).as_bytes());
+                TaskEvent::Ended(Some(cause))
+            }
+        };
+        let has_output = (runs_once && !log.is_empty()).then_some(TaskEvent::HasOutput);
+        hand_over(&mut agent, &tag, Vec::from_iter(has_output.into_iter().chain([end]))).await;
         Ok(())
     })
 }
 
-/// Stays until an agent has taken the task's end, which it shows by removing the socket.
-async fn hand_over(agent: &mut Link, tag: &str, cause: Option<Cause>) {
-    let ended = FromSupervisor::Task { event: TaskEvent::Ended(cause) };
-    agent.send(&ended);
+/// Stays until an agent has taken the task's last events, which it shows by removing the socket.
+async fn hand_over(agent: &mut Link, tag: &str, events: Vec<TaskEvent>) {
+    let send = |agent: &mut Link| {
+        events.iter().for_each(|event| agent.send(&FromSupervisor::Task { event: event.clone() }))
+    };
+    send(agent);
     loop {
         match tokio::time::timeout(LOOK_EVERY, agent.next()).await {
-            Ok(AgentEvent::Connected) => agent.send(&ended),
+            Ok(AgentEvent::Connected) => send(agent),
             _ if !agent.is_connected() && !Path::new(tag).exists() => return,
             _ => {}
         }
@@ -165,14 +127,31 @@ async fn hand_over(agent: &mut Link, tag: &str, cause: Option<Cause>) {
 }
 
 impl<'a> Task<'a> {
-    fn new(agent: &'a mut Link, tag: &'a str, run: TaskRun) -> anyhow::Result<Self> {
+    fn start(
+        agent: &'a mut Link,
+        tag: &'a str,
+        run: TaskRun,
+        log: &'a mut LogWriter,
+    ) -> anyhow::Result<Self> {
         let lease_ms =
-            run.lease_until_ms.map_or(0, |until_ms| until_ms.saturating_sub(os::boot_time_ms()));
-        Ok(Self {
-            processes: ProcessTree::new()?,
-            log: LogWriter::open(run.log.clone(), run.log_bytes),
-            output: None,
-            tail: Vec::new(),
+            run.lease_until_ms.map(|until_ms| until_ms.saturating_sub(os::boot_time_ms()));
+        anyhow::ensure!(lease_ms != Some(0), "its lease has run out");
+        // Whatever else listened there would pass the task's checks.
+        for name in run.spec.ports.keys() {
+            let address = address_of(&run, name)?;
+            anyhow::ensure!(
+                !TcpListener::bind(address)
+                    .is_err_and(|error| error.kind() == ErrorKind::AddrInUse),
+                "something else listens on {address}"
+            );
+        }
+        let mut processes = ProcessTree::new()?;
+        let enclosure = Enclosure::create(&run, tag)?;
+        let Child { outputs: [output, _], .. } =
+            enclosure.spawn(&run.spec.program, |launch| processes.spawn(launch))?;
+        let mask = SecretMask::new(run.secrets.values().map(|it| it.0.as_str()));
+        let mut task = Self {
+            output: MaskedOutput::new(output, mask.clone()),
             state: if run.spec.health.is_some() {
                 TaskEvent::NotHealthy(None)
             } else {
@@ -180,92 +159,62 @@ impl<'a> Task<'a> {
             },
             health: run.spec.health.as_ref().map(|check| Health::new(check, Instant::now())),
             check: if run.spec.health.is_some() { Check::Due(Instant::now()) } else { Check::None },
-            lease_notice_ms: run.spec.stop_within_ms.min(lease_ms / LEASE_PER_STOP),
+            lease_notice_ms: run.spec.stop_within_ms.min(lease_ms.unwrap_or(0) / LEASE_PER_STOP),
             ending: None,
             agent,
             tag,
             run,
-        })
-    }
-
-    /// Returns once all the task's processes are gone.
-    async fn run(mut self) -> Option<Cause> {
-        let cause = match self.start() {
-            Ok(()) => self.watch().await,
-            Err(error) => Some(Cause::new(InstanceReason::CannotStart, format_args!("{error:#}"))),
+            enclosure,
+            processes,
+            log,
+            mask,
         };
-        if let Some(Cause { error, .. }) = &cause {
-            let new_line =
-                if self.tail.last().is_some_and(|&byte| byte != b'\n') { "\n" } else { "" };
-            self.log.write(format!("{new_line}covey: {error}\n").as_bytes());
-        }
-        cause.map(|cause| {
-            if cause.reason == InstanceReason::Exited {
-                Cause::new(cause.reason, with_output(cause.error, &self.tail))
-            } else {
-                cause
-            }
-        })
+        task.report_all();
+        Ok(task)
     }
 
-    fn start(&mut self) -> anyhow::Result<()> {
-        anyhow::ensure!(
-            self.lease_left().is_none_or(|left| !left.is_zero()),
-            "its lease has run out"
-        );
-        // Whatever else listened there would pass the task's checks.
-        for name in self.run.spec.ports.keys() {
-            let address = self.address_of(name)?;
-            anyhow::ensure!(
-                !TcpListener::bind(address)
-                    .is_err_and(|error| error.kind() == ErrorKind::AddrInUse),
-                "something else listens on {address}"
-            );
-        }
-        let launch = self.launch_of(&self.run.spec.program)?;
-        let [output, _] =
-            launch::spawn(&self.run.spec.program, launch, |launch| self.processes.spawn(launch))?
-                .outputs;
-        self.output = Some(output);
-        self.report_all();
-        Ok(())
-    }
-
-    async fn watch(&mut self) -> Option<Cause> {
-        let mut buffer = Vec::new();
-        loop {
+    /// Returns the task's end, once all its processes are gone.
+    async fn watch(mut self) -> TaskEvent {
+        let end = loop {
             let look_at = self.next_look();
-            buffer.clear();
             tokio::select! {
                 event = self.agent.next() => self.handle(event),
                 () = self.processes.changed() => {}
-                is_open = poll_fn(|task| self.output.as_mut().map_or(std::task::Poll::Pending, |it| it.poll_read(task, &mut buffer))) => {
-                    self.output.take_if(|_| !is_open);
-                    self.note_output(&buffer);
-                }
+                bytes = self.output.next() => self.note_output(&bytes),
                 result = self.check.probed() => self.note_check(result),
                 () = async { if let Some(time) = look_at { sleep_until(time).await } else { pending().await } } => {}
             }
             let reaped = self.processes.reap();
             if let Some(exit) = reaped.exit {
-                self.end(Some(self.cause_of(exit)), reaped.any_left);
+                self.handle_exit(exit, reaped.any_left);
             }
-            if self.ending.is_some() && !reaped.any_left {
-                break;
+            if let Some((end, _)) = self.ending.take_if(|_| !reaped.any_left) {
+                break end;
             }
             self.look().await;
-        }
-        if let Some(mut output) = self.output.take() {
-            output.read_rest(&mut buffer).await;
-            self.note_output(&buffer);
-        }
-        self.processes.release();
-        self.ending.take()?.0
+        };
+        let rest = self.output.rest().await;
+        self.log.write(&rest);
+        let TaskEvent::Ended(Some(cause)) = end else { return end };
+        let new_line =
+            if self.output.tail().last().is_some_and(|&byte| byte != b'\n') { "\n" } else { "" };
+        self.log.write(format!("{new_line}covey: {}\n", cause.error).as_bytes());
+        TaskEvent::Ended(Some(match cause.reason {
+            InstanceReason::Exited => {
+                Cause::new(cause.reason, with_output(cause.error, self.output.tail()))
+            }
+            _ => cause,
+        }))
     }
 
     fn handle(&mut self, event: AgentEvent<ToSupervisor>) {
         match event {
-            AgentEvent::Message(ToSupervisor::Stop) => self.end(None, true),
+            AgentEvent::Message(ToSupervisor::Stop) => self.stop(None),
+            AgentEvent::Message(ToSupervisor::Kill) => {
+                self.ending.get_or_insert((TaskEvent::Ended(None), Instant::now())).1 =
+                    Instant::now();
+                self.check = Check::None;
+            }
             AgentEvent::Message(ToSupervisor::Renew { until_ms }) if self.ending.is_none() => {
                 self.run.lease_until_ms = self.run.lease_until_ms.map(|it| it.max(until_ms))
             }
@@ -295,35 +244,28 @@ impl<'a> Task<'a> {
     async fn look(&mut self) {
         let (now, lease_left) = (Instant::now(), self.lease_left());
         if lease_left.is_some_and(|left| left.as_millis() <= self.lease_notice_ms.into()) {
-            self.end(
-                Some(Cause::new(
-                    InstanceReason::LeaseExpired,
-                    "its lease has run out, since no leader has renewed it",
-                )),
-                true,
-            );
+            self.stop(Some(Cause::new(
+                InstanceReason::LeaseExpired,
+                "its lease has run out, since no leader has renewed it",
+            )));
         }
         // With its agent's data folder gone, nothing could ever stop the task.
         if !self.agent.is_connected() && !Path::new(self.tag).exists() {
-            self.end(None, true);
+            self.stop(None);
         }
         if self.ending.as_ref().is_some_and(|it| now >= it.1)
             || lease_left.is_some_and(|left| left.is_zero())
         {
-            self.processes.stop(Stop::ByForce);
+            self.kill();
             _ = tokio::time::timeout(KILL_EVERY, self.processes.changed()).await;
             self.ending.iter_mut().for_each(|it| it.1 = now);
         }
         match (&mut self.check, self.processes.take_helper_exit()) {
             (Check::Due(time), _) if now >= *time => self.begin_check(now),
             (Check::Running { .. }, Some(Exit::Code(0))) => self.note_check(Ok(())),
-            (Check::Running { output, tail, .. }, Some(exit)) => {
-                if let Some(output) = output {
-                    let mut bytes = Vec::new();
-                    output.read_rest(&mut bytes).await;
-                    extend_tail(tail, &bytes);
-                }
-                let error = with_output(format!("its check {exit}"), tail);
+            (Check::Running { output, .. }, Some(exit)) => {
+                output.rest().await;
+                let error = with_output(format!("its check {exit}"), output.tail());
                 self.note_check(Err(error));
             }
             (Check::Running { until, .. }, None) if now >= *until => {
@@ -341,18 +283,16 @@ impl<'a> Task<'a> {
         };
         let begun = match check.probe.clone() {
             Probe::Http { port, path } => {
-                self.address_of(&port).map(|address| probe(address, Some(path)))
+                address_of(&self.run, &port).map(|address| probe(address, Some(path)))
             }
-            Probe::Tcp { port } => self.address_of(&port).map(|address| probe(address, None)),
+            Probe::Tcp { port } => address_of(&self.run, &port).map(|address| probe(address, None)),
             Probe::Command(text) => {
-                let program = Program::Shell(text);
-                let child = self.launch_of(&program).and_then(|launch| {
-                    launch::spawn(&program, launch, |launch| self.processes.spawn_helper(launch))
-                });
-                child.map(|os::Child { outputs: [output, _], .. }| Check::Running {
+                let child = self
+                    .enclosure
+                    .spawn(&Program::Shell(text), |launch| self.processes.spawn_helper(launch));
+                child.map(|Child { outputs: [output, _], .. }| Check::Running {
                     until: now + Duration::from_millis(check.timeout_ms),
-                    output: Some(output),
-                    tail: Vec::new(),
+                    output: MaskedOutput::new(output, self.mask.clone()),
                 })
             }
         };
@@ -385,81 +325,74 @@ impl<'a> Task<'a> {
                     ),
                     _ => "has stayed unhealthy".into(),
                 };
-                self.end(
-                    Some(Cause::new(
-                        InstanceReason::Unhealthy,
-                        format_args!("it {how}: {}", failure.unwrap_or_default()),
-                    )),
-                    true,
-                );
+                self.stop(Some(Cause::new(
+                    InstanceReason::Unhealthy,
+                    format_args!("it {how}: {}", failure.unwrap_or_default()),
+                )));
             }
         }
     }
 
-    /// Only the first cause counts. Processes that outlive the task's first one get no time to stop.
-    fn end(&mut self, cause: Option<Cause>, any_left: bool) {
-        if self.ending.is_some() {
-            return;
-        }
-        let has_exited = cause.as_ref().is_some_and(|it| {
-            matches!(it.reason, InstanceReason::Exited | InstanceReason::OutOfMemory)
-        });
-        self.ending = Some((
-            cause,
-            Instant::now()
-                + Duration::from_millis(if has_exited { 0 } else { self.run.spec.stop_within_ms }),
-        ));
-        self.check = Check::None;
-        if any_left {
+    /// Sends TERM. Only the first cause counts.
+    fn stop(&mut self, cause: Option<Cause>) {
+        if self.ending.is_none() {
+            self.ending = Some((
+                TaskEvent::Ended(cause),
+                Instant::now() + Duration::from_millis(self.run.spec.stop_within_ms),
+            ));
+            self.check = Check::None;
             self.report(TaskEvent::NotHealthy(None));
-            self.processes.stop(if has_exited { Stop::ByForce } else { Stop::Politely });
+            self.processes.stop(Stop::Politely);
         }
     }
 
-    fn cause_of(&self, exit: Exit) -> Cause {
-        match self.run.spec.resources.memory_bytes {
-            _ if !self.processes.saw_oom_kill() => Cause::new(InstanceReason::Exited, exit),
-            0 => Cause::new(
+    /// Processes that outlive the task's first one get no time to stop, unless all had been told to.
+    fn handle_exit(&mut self, exit: Exit, any_left: bool) {
+        self.enclosure.sandbox.iter_mut().for_each(os::Sandbox::let_end);
+        if self.ending.is_none() {
+            (self.ending, self.check) =
+                (Some((self.end_of(exit), Instant::now() + KILL_EVERY)), Check::None);
+            if any_left {
+                self.kill();
+            }
+        }
+    }
+
+    fn kill(&mut self) {
+        if self.run.priority.is_preemptible() {
+            self.enclosure.cgroups.stop_yielding();
+        }
+        match &self.enclosure.sandbox {
+            Some(sandbox) => sandbox.kill(),
+            None => self.processes.stop(Stop::ByForce),
+        }
+    }
+
+    fn end_of(&self, exit: Exit) -> TaskEvent {
+        let (cgroups, limit_bytes) =
+            (&self.enclosure.cgroups, self.run.spec.resources.memory_bytes);
+        let cause = if !cgroups.saw_oom_kill() {
+            if self.run.runs_once && exit == Exit::Code(0) {
+                return TaskEvent::Finished;
+            }
+            Cause::new(InstanceReason::Exited, exit)
+        } else if limit_bytes > 0 && cgroups.has_reached_its_limit() {
+            Cause::new(
+                InstanceReason::OutOfMemory,
+                format_args!("out of memory: killed at the limit of {}", format_size(limit_bytes)),
+            )
+        } else if limit_bytes > 0 && self.run.priority.is_preemptible() {
+            Cause::new(
+                InstanceReason::Preempted,
+                "the kernel has killed it, since its host ran short of memory",
+            )
+        } else {
+            Cause::new(
                 InstanceReason::OutOfMemory,
                 "out of memory: killed because the host ran short",
-            ),
-            bytes => Cause::new(
-                InstanceReason::OutOfMemory,
-                format_args!("out of memory: killed at the limit of {}", format_size(bytes)),
-            ),
-        }
-    }
-
-    fn launch_of(&self, program: &Program) -> anyhow::Result<Launch> {
-        let TaskRun { spec, user, folder, .. } = &self.run;
-        let mut env =
-            BTreeMap::from_iter(spec.env.iter().map(|(name, value)| (name.clone(), value.into())));
-        env.insert(TAG_VARIABLE.into(), self.tag.into());
-        Ok(Launch {
-            account: Account::find(user.as_deref())?,
-            folders: vec![folder.clone()],
-            call: launch::call_of(program, Path::new(""))?,
-            env,
-            limits: Limits {
-                memory_bytes: Some(spec.resources.memory_bytes).filter(|&bytes| bytes > 0),
-                ..Limits::default()
-            },
-            stdin: false,
-            stdout: None,
-            terminal: None,
-            service: Some(Service {
-                tag: self.tag.into(),
-                share_millicpus: spec.resources.millicpus,
-            }),
-        })
-    }
-
-    fn address_of(&self, port: &str) -> anyhow::Result<SocketAddr> {
-        let ip = self.run.ip.parse().context("the host has no IP")?;
-        Ok(SocketAddr::new(
-            ip,
-            *self.run.ports.get(port).with_context(|| format!("it has no port named {port}"))?,
-        ))
+            )
+        };
+        TaskEvent::Ended(Some(cause))
     }
 
     fn lease_left(&self) -> Option<Duration> {
@@ -467,8 +400,17 @@ impl<'a> Task<'a> {
     }
 
     fn note_output(&mut self, bytes: &[u8]) {
+        let was_empty = self.log.is_empty();
         self.log.write(bytes);
-        extend_tail(&mut self.tail, bytes);
+        if was_empty {
+            self.report_output();
+        }
+    }
+
+    fn report_output(&mut self) {
+        if self.run.runs_once && !self.log.is_empty() {
+            self.agent.send(&FromSupervisor::Task { event: TaskEvent::HasOutput });
+        }
     }
 
     fn report(&mut self, event: TaskEvent) {
@@ -479,15 +421,20 @@ impl<'a> Task<'a> {
     }
 
     fn report_all(&mut self) {
-        self.agent.send(&FromSupervisor::Running {
-            cgroups: self.processes.cgroup_folders(),
+        let running = RunningTask {
+            setting: self.enclosure.setting.clone(),
             requested: self.run.spec.resources.clone(),
-        });
+        };
+        self.agent.send(&FromSupervisor::Running(running.into()));
         self.agent.send(&FromSupervisor::Task { event: self.state.clone() });
+        self.report_output();
     }
 }
 
-fn extend_tail(tail: &mut Vec<u8>, bytes: &[u8]) {
-    tail.extend(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
-    tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+fn address_of(run: &TaskRun, port: &str) -> anyhow::Result<SocketAddr> {
+    let ip = run.ip.parse().context("the host has no IP")?;
+    Ok(SocketAddr::new(
+        ip,
+        *run.ports.get(port).with_context(|| format!("it has no port named {port}"))?,
+    ))
 }

@@ -11,15 +11,14 @@ use covey_types::MonoTime;
 use covey_workload::{Cause, InstanceId, InstanceReason};
 use tokio::sync::mpsc;
 
-use super::layout::{Layout, tag_of};
-use super::offer::Usage;
-use super::supervisor::{FromSupervisor, TAG_VARIABLE, TaskRun, ToSupervisor};
+use super::layout::{Layout, OTHER_USERS_FOLDER, tag_of};
+use super::protocol::{FromSupervisor, RunningTask, TAG_VARIABLE, TaskRun, ToSupervisor};
 use crate::SUPERVISE_TASKS;
 use crate::driver::EventSender;
 use crate::os::{self, ForkServer, Socket, Sockets};
 use crate::supervisor::protocol::Channel;
 
-type Usages = Arc<Mutex<BTreeMap<TaskId, Usage>>>;
+pub(super) type RunningTasks = BTreeMap<TaskId, Arc<RunningTask>>;
 
 pub(super) struct Tasks {
     layout: Layout,
@@ -29,7 +28,7 @@ pub(super) struct Tasks {
     sockets: Option<Sockets>,
     fork_server: Option<ForkServer>,
     links: BTreeMap<TaskId, mpsc::UnboundedSender<ToSupervisor>>,
-    usages: Usages,
+    running: Arc<Mutex<RunningTasks>>,
 }
 
 impl Tasks {
@@ -62,12 +61,12 @@ impl Tasks {
             sockets: None,
             fork_server: None,
             links: BTreeMap::new(),
-            usages: Usages::default(),
+            running: Arc::default(),
         })
     }
 
-    pub(super) fn usages(&self) -> BTreeMap<TaskId, Usage> {
-        self.usages.lock().expect("no holder panics").clone()
+    pub(super) fn running(&self) -> RunningTasks {
+        self.running.lock().expect("no holder panics").clone()
     }
 
     /// Returns the task's end, if it cannot be started.
@@ -82,7 +81,18 @@ impl Tasks {
             }
         };
         self.spawn_link(task, Some(socket));
-        let TaskStart { name, spec, user, ip, ports, lease_until } = start;
+        let TaskStart {
+            name,
+            spec,
+            secrets,
+            root,
+            priority,
+            runs_once,
+            user,
+            ip,
+            ports,
+            lease_until,
+        } = start;
         let own = self.layout.instance(task.instance);
         let folder = fs::read_link(&own).unwrap_or(own);
         let (log, lease_until_ms) =
@@ -92,10 +102,15 @@ impl Tasks {
             ToSupervisor::Run(
                 TaskRun {
                     spec,
+                    secrets,
+                    priority,
+                    runs_once,
                     user,
                     ip,
                     ports,
                     folder,
+                    root: root.map(|id| self.layout.roots().join(id.to_string())),
+                    hidden: vec![self.layout.data.clone(), OTHER_USERS_FOLDER.into()],
                     log,
                     log_bytes: self.log_bytes,
                     lease_until_ms,
@@ -113,6 +128,10 @@ impl Tasks {
 
     pub(super) fn stop(&self, task: TaskId) {
         self.send(task, ToSupervisor::Stop);
+    }
+
+    pub(super) fn kill(&self, task: TaskId) {
+        self.send(task, ToSupervisor::Kill);
     }
 
     pub(super) fn renew(&self, task: TaskId, until: MonoTime) {
@@ -150,8 +169,8 @@ impl Tasks {
     fn spawn_link(&mut self, task: TaskId, socket: Option<Socket>) {
         let (sender, mut messages) = mpsc::unbounded_channel();
         self.links.insert(task, sender);
-        let (events, usages, path) =
-            (self.events.clone(), self.usages.clone(), self.layout.sockets().join(tag_of(task)));
+        let (events, running, path) =
+            (self.events.clone(), self.running.clone(), self.layout.sockets().join(tag_of(task)));
         tokio::spawn(async move {
             let killed = socket
                 .is_some()
@@ -162,9 +181,9 @@ impl Tasks {
                 tokio::select! {
                     Some(message) = messages.recv() => channel.send(&message),
                     report = channel.receive() => match report {
-                        Some(FromSupervisor::Task { event: TaskEvent::Ended(cause) }) => break Some(cause),
+                        Some(FromSupervisor::Task { event: end @ (TaskEvent::Ended(_) | TaskEvent::Finished) }) => break Some(end),
                         Some(FromSupervisor::Task { event }) => events.workloads(WorkloadEvent::Task { task, event }),
-                        Some(FromSupervisor::Running { cgroups, requested }) => _ = usages.lock().expect("no holder panics").insert(task, Usage { cgroups, requested }),
+                        Some(FromSupervisor::Running(it)) => _ = running.lock().expect("no holder panics").insert(task, it.into()),
                         Some(FromSupervisor::Unknown) => {}
                         None => break None,
                     },
@@ -178,10 +197,10 @@ impl Tasks {
             }
             // A supervisor whose task has ended leaves once its socket has gone.
             _ = fs::remove_file(path);
-            usages.lock().expect("no holder panics").remove(&task);
+            running.lock().expect("no holder panics").remove(&task);
             events.workloads(WorkloadEvent::Task {
                 task,
-                event: TaskEvent::Ended(ended.unwrap_or(killed)),
+                event: ended.unwrap_or(TaskEvent::Ended(killed)),
             });
         });
     }

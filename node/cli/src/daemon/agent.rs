@@ -1,5 +1,6 @@
 //! `covey agent`: the agent's settings, from its flags and its config file.
 
+use covey_workload::Reclaiming;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -80,6 +81,9 @@ pub(crate) struct AgentArgs {
     /// Exactly what this host offers to workloads, like cpus=4, memory=8GB or gpu=2 [default: the CPUs and memory that are not in use]
     #[arg(long, env = "COVEY_RESOURCE", value_name = "NAME=AMOUNT", value_delimiter = ',')]
     resource: Option<Vec<String>>,
+    /// How long a production task keeps its whole request, before what it leaves idle is lent to batch work [default: 5m]
+    #[arg(long, env = "COVEY_RECLAIM_AFTER", value_name = "TIME")]
+    reclaim_after: Option<String>,
     /// How much of the output of each of a workload's tasks is kept [default: 16MB]
     #[arg(long, env = "COVEY_LOG_SIZE", value_name = "SIZE")]
     log_size: Option<String>,
@@ -129,7 +133,7 @@ impl AgentArgs {
             };
         }
         Ok(first_given!(data join proxy token name listen advertise workdir policy spool_size
-            spool_total spool_keep limit_rate staging_keep relay_cache cache_size keeper_size scrub_every registry resource log_size dns metrics log log_file))
+            spool_total spool_keep limit_rate staging_keep relay_cache cache_size keeper_size scrub_every registry resource reclaim_after log_size dns metrics log log_file))
     }
 
     /// The text of a config file that means the same in any folder, and has no token.
@@ -162,6 +166,11 @@ impl AgentArgs {
             registry: self.registry,
             resources: offered_resources(&self.resource.unwrap_or_default())
                 .context("--resource")?,
+            reclaiming: parse_flag("--reclaim-after", self.reclaim_after, parse_duration)?
+                .map_or_else(Reclaiming::default, |time| Reclaiming {
+                    after_ms: time.as_millis() as u64,
+                    ..Reclaiming::default()
+                }),
             log_bytes: parse_flag("--log-size", self.log_size, parse_size)?
                 .unwrap_or(DEFAULT_LOG_BYTES)
                 .max(MIN_LOG_BYTES),

@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 
 use covey_api::{
-    Client, DrainRequest, HostInfo, HostSearch, LabelRequest, RevokeRequest, Revoked,
-    UndrainRequest,
+    Amounts, Capacity, Client, DrainRequest, HostInfo, HostSearch, LabelRequest, RevokeRequest,
+    Revoked, UndrainRequest,
 };
 use covey_args::{SelectionFlags, parse_pair};
 use covey_hosts::{HostSet, Selection, fold, natural_key};
 use serde_json::json;
 
 use crate::common::connect::ClientFlags;
-use crate::common::output::{Format, host_count};
+use crate::common::output::{self, Format, host_count};
 use crate::common::selection;
+use crate::view::print_capacity;
 
 /// The least skew of a host's clock that is shown. Less may come of a busy relay. A host that is 300 s ahead refuses every job.
 const NOTABLE_SKEW_SECONDS: u64 = 30;
@@ -31,6 +32,9 @@ pub(crate) struct HostsArgs {
     /// List what each host says of itself, under the keys that --where takes
     #[arg(long, conflicts_with_all = ["expand", "fold"])]
     facts: bool,
+    /// List only what each host offers to workloads, and how much of that is requested, used and lent
+    #[arg(long, conflicts_with_all = ["expand", "fold", "facts"])]
+    capacity: bool,
     #[command(flatten)]
     format: Format,
     #[command(flatten)]
@@ -144,7 +148,22 @@ async fn list(flags: &ClientFlags, args: HostsArgs) -> anyhow::Result<()> {
     let search = HostSearch { selection: (!is_all).then_some(selection), ..HostSearch::default() };
     let mut hosts = flags.client()?.search_hosts(search).await?;
     hosts.sort_by_cached_key(|host| natural_key(&host.host));
-    if args.facts { print_facts(&hosts, format) } else { print_states(&hosts, format) }
+    let capacities = || hosts.iter().filter_map(|it| Some((it.host.as_str(), it.capacity?)));
+    if args.facts {
+        return print_facts(&hosts, format);
+    }
+    if args.capacity && !format.json {
+        return print_capacity("HOST", capacities());
+    }
+    print_states(&hosts, format)?;
+    let is_in_use = |(_, it): &(_, Capacity)| {
+        it.requested != Amounts::default() || it.used != Amounts::default()
+    };
+    if !format.json && capacities().any(|it| is_in_use(&it)) {
+        output::line("")?;
+        print_capacity("HOST", capacities().filter(is_in_use))?;
+    }
+    Ok(())
 }
 
 fn print_facts(hosts: &[HostInfo], format: Format) -> anyhow::Result<()> {

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::common::connect::ClientFlags;
 use crate::common::output::{self, Format};
-use crate::view::format_seconds;
+use crate::view::{format_seconds, print_capacity};
 
 const TEXT: Format = Format { json: false };
 const SPARKLINE_WIDTH: usize = 24;
@@ -60,6 +60,10 @@ pub(crate) async fn stats(flags: &ClientFlags, args: StatsArgs) -> anyhow::Resul
                 TEXT.table(&stats.failing_hosts, ["HOST", "FAILURES"], |it| {
                     [it.host.clone(), it.failures.to_string()]
                 })?;
+            }
+            if let Some(capacity) = stats.capacity {
+                output::line("")?;
+                print_capacity("WORKLOADS", [("now", capacity)])?;
             }
             print_headroom("RELAY", &stats.relays, |relay| relay.peak_links.to_string())?;
             print_headroom("BORDER", &stats.borders, |_| "-".into())

@@ -1,6 +1,7 @@
 //! Shows a job. The view has a thread of its own, so a stdout that blocks holds up nothing but the events.
 
 mod buffer;
+mod capacity;
 mod changes;
 mod failures;
 mod flow_steps;
@@ -26,6 +27,7 @@ use covey_report::Tagged;
 use covey_spec::JobKind;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
+pub(crate) use self::capacity::{describe_amounts, print_capacity};
 pub(crate) use self::changes::Comparison;
 pub(crate) use self::failures::{FailureSummary, describe, format_seconds};
 use self::screen::Screen;

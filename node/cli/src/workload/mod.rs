@@ -1,5 +1,7 @@
 //! `covey workload`: how workloads stand, and changes that need no file.
 
+mod batch;
+mod batch_output;
 mod deploy;
 mod endpoints;
 mod logs;
@@ -7,15 +9,17 @@ mod logs;
 use std::str::FromStr;
 use std::time::Duration;
 
-use covey_api::{Client, Why, WorkloadState};
+use covey_api::{Client, Suggestion, Why, WorkloadState};
 use covey_report::plain_text;
 use covey_workload::{Ports, check_label as name_of};
 
+pub(crate) use self::batch::{BatchArgs, batch};
 pub(crate) use self::deploy::{DeployArgs, deploy};
 pub(crate) use self::endpoints::{EndpointsArgs, endpoints};
 use crate::common::connect::ClientFlags;
 use crate::common::output::{self, Format, note};
 use crate::exit::Exit;
+use crate::view::describe_amounts;
 
 const RETRY_EVERY: Duration = Duration::from_millis(200);
 const LOOK_FOR_STOP_EVERY: Duration = Duration::from_millis(50);
@@ -25,7 +29,7 @@ pub(crate) enum WorkloadCommand {
     /// List workloads, and how each stands
     #[command(after_help = "Example:\n  covey workload list")]
     List(Format),
-    /// Show how each instance of a workload stands
+    /// Show how each instance of a workload stands, and what its tasks might ask for
     #[command(after_help = "Example:\n  covey workload show web")]
     Show(One),
     /// Say why instances wait: how many hosts each reason has ruled out, and what would fit
@@ -39,7 +43,7 @@ pub(crate) enum WorkloadCommand {
     /// List a workload's versions, and what each has changed
     #[command(after_help = "Example:\n  covey workload history web")]
     History(One),
-    /// Change how many instances a service has
+    /// Change how many instances a workload has
     #[command(after_help = "Example:\n  covey workload scale web 10")]
     Scale {
         #[arg(value_parser = name_of)]
@@ -62,7 +66,7 @@ pub(crate) enum WorkloadCommand {
         #[command(flatten)]
         change: ChangeFlags,
     },
-    /// Replace one instance, or all of them in waves. Each new one has a new folder
+    /// Replace one instance, or all of them in waves. Each new one has a new folder. A batch is run afresh
     #[command(after_help = "Example:\n  covey workload restart web/0")]
     Restart {
         #[arg(value_name = "NAME[/INDEX]")]
@@ -70,10 +74,18 @@ pub(crate) enum WorkloadCommand {
         #[command(flatten)]
         change: ChangeFlags,
     },
+    /// Run the indices of a batch that have failed again, each with all its retries
+    #[command(after_help = "Example:\n  covey workload retry render --wait")]
+    Retry {
+        #[arg(value_parser = name_of)]
+        name: String,
+        #[command(flatten)]
+        change: ChangeFlags,
+    },
     /// Stop all of a workload's instances, and remove their folders. A deploy starts it again
     #[command(after_help = "Example:\n  covey workload stop web")]
     Stop(One),
-    /// Forget a stopped workload, and free its name
+    /// Forget a stopped workload or a batch that has ended, and free its name
     #[command(after_help = "Example:\n  covey workload remove web")]
     Remove(One),
 }
@@ -130,6 +142,7 @@ pub(crate) async fn workload(
         WorkloadCommand::Restart { target, change } => {
             (client.restart(&target.name, target.index).await?, change)
         }
+        WorkloadCommand::Retry { name, change } => (client.retry_batch(&name).await?, change),
         WorkloadCommand::Logs(args) => return logs::logs(&client, args).await,
         WorkloadCommand::List(format) => return list(&client, format).await.map(ok),
         WorkloadCommand::Show(one) => return show(&client, one).await.map(ok),
@@ -155,14 +168,20 @@ pub(crate) async fn workload(
 async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
     format.table(
         &client.workloads().await?,
-        ["NAME", "KIND", "VERSION", "STATE", "HEALTHY", "PRIORITY", "USER"],
+        ["NAME", "KIND", "VERSION", "STATE", "READY", "PRIORITY", "USER"],
         |it| {
             [
                 it.name.clone(),
                 it.kind.to_string(),
                 it.version.to_string(),
                 it.state.to_string(),
-                format!("{}/{}", it.healthy, it.count),
+                it.batch.as_ref().map_or(format!("{}/{}", it.healthy, it.count), |batch| {
+                    format!(
+                        "{}/{} finished",
+                        batch.finished,
+                        batch.finished + batch.failed + batch.running + batch.pending
+                    )
+                }),
                 it.priority.to_string(),
                 it.user.clone(),
             ]
@@ -173,7 +192,9 @@ async fn list(client: &Client, format: Format) -> anyhow::Result<()> {
 async fn show(client: &Client, One { name, format }: One) -> anyhow::Result<()> {
     let instances = client.instances(&name).await?;
     if !format.json {
-        output::line(plain_text(&client.workload(&name).await?.summary()))?;
+        let info = client.workload(&name).await?;
+        info.summary().lines().try_for_each(|line| output::line(plain_text(line)))?;
+        info.suggestions.iter().try_for_each(print_suggestion)?;
     }
     format.table(
         &instances,
@@ -219,8 +240,11 @@ async fn stop(client: &Client, One { name, format }: One) -> anyhow::Result<Exit
                 tokio::time::sleep(LOOK_FOR_STOP_EVERY).await
             }
             info => {
-                format.print(&info, plain_text(&info.summary()))?;
-                return Ok(if info.state == WorkloadState::Stopped {
+                format
+                    .print(&info, plain_text(info.summary().lines().next().unwrap_or_default()))?;
+                let has_ended = info.batch.is_some()
+                    && matches!(info.state, WorkloadState::Finished | WorkloadState::Failed);
+                return Ok(if has_ended || info.state == WorkloadState::Stopped {
                     Exit::Ok
                 } else {
                     Exit::SomeNotOk
@@ -228,6 +252,18 @@ async fn stop(client: &Client, One { name, format }: One) -> anyhow::Result<Exit
             }
         }
     }
+}
+
+fn print_suggestion(
+    Suggestion { task, requested, peak, since, suggested }: &Suggestion,
+) -> anyhow::Result<()> {
+    output::line(format_args!(
+        "The task {task} asks for {}, and has used up to {} since {since}. Suggested: cpus = {}, memory = \"{}MB\"",
+        describe_amounts(*requested),
+        describe_amounts(*peak),
+        suggested.cpus,
+        suggested.memory_bytes / 1_000_000
+    ))
 }
 
 fn print_why(why: &Why) -> anyhow::Result<()> {

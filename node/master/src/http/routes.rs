@@ -12,7 +12,8 @@ use super::context::Context;
 use super::openapi::{Described, Operation};
 use super::v1::{
     approvals, artifacts, audit, ca, cluster, events, files, hosts, input, jobs, monitoring,
-    schedules, scripts, seals, submit, syncs, tokens, topology, users, workload_logs, workloads,
+    quotas, schedules, scripts, seals, secrets, submit, syncs, tokens, topology, users,
+    workload_logs, workloads,
 };
 
 pub(super) struct Route {
@@ -110,7 +111,7 @@ pub(super) fn all() -> Vec<Route> {
         route(get, "/v1/workloads", User, workloads::list, "Lists workloads."),
         route(post, "/v1/workloads", Right(Deploy), workloads::deploy, "Deploys a workload's file, as its next version."),
         route(get, "/v1/workloads/{name}", User, workloads::show, "How a workload stands."),
-        route(delete, "/v1/workloads/{name}", Right(Deploy), workloads::remove, "Forgets a stopped workload, and frees its name."),
+        route(delete, "/v1/workloads/{name}", Right(Deploy), workloads::remove, "Forgets a stopped workload or a batch that has ended, and frees its name."),
         route(get, "/v1/workloads/{name}/instances", User, workloads::instances, "How each of a workload's instances stands."),
         route(get, "/v1/workloads/{name}/versions", User, workloads::versions, "A workload's versions, oldest first."),
         route(get, "/v1/workloads/{name}/why", User, workloads::why, "Why hosts cannot take a workload's instances."),
@@ -120,8 +121,15 @@ pub(super) fn all() -> Vec<Route> {
         route(post, "/v1/workloads/{name}/promote", Right(Deploy), workloads::promote, "Starts the next wave of an update that has paused."),
         route(post, "/v1/workloads/{name}/rollback", Right(Deploy), workloads::rollback, "Deploys an earlier version again."),
         route(post, "/v1/workloads/{name}/restart", Right(Deploy), workloads::restart, "Replaces one instance, or all in waves."),
+        route(post, "/v1/workloads/{name}/retry", Right(Deploy), workloads::retry, "Runs a batch's failed indices again."),
         route(post, "/v1/workloads/{name}/stop", Right(Deploy), workloads::stop, "Stops all of a workload's instances."),
         route(get, "/v1/discovery", User, workloads::discovery, "Workloads' endpoints, for Prometheus's HTTP service discovery."),
+        route(get, "/v1/secrets", User, secrets::list, "Lists the caller's stored secrets, without their values."),
+        route(put, "/v1/secrets/{name}", User, secrets::set, "Stores a secret, and restarts the services that use it."),
+        route(delete, "/v1/secrets/{name}", User, secrets::remove, "Removes a secret that no workload uses."),
+        route(get, "/v1/quotas", User, quotas::list, "Lists quotas: all for an auditor, and else the caller's."),
+        route(post, "/v1/quotas", Right(Admin), quotas::set, "Sets a user's quota in one band."),
+        route(delete, "/v1/quotas/{user}/{priority}", Right(Admin), quotas::remove, "Removes a user's quota in one band."),
 
         route(get, "/v1/schedules", User, schedules::list, "Lists schedules."),
         route(post, "/v1/schedules", User, schedules::add, "Adds a schedule."),

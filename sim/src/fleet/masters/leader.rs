@@ -341,6 +341,11 @@ impl Leader {
                 return cx.releases.publisher.handle_enough_copies(self.term);
             }
             (CallKind::Deploy(place), Ok(_)) => return cx.services.deployer.confirm(place),
+            (CallKind::Deploy(_), Err(error))
+                if error.code() == covey_report::ProblemCode::OverQuota =>
+            {
+                return;
+            }
             (CallKind::Deploy(_), Err(error)) => panic!("a deploy was refused: {error}"),
             (CallKind::Interruption, _) => Answer::Interrupted,
             _ => return,

@@ -8,18 +8,21 @@ use covey_flow::HostOutcome;
 use covey_hosts::MasterContact;
 use covey_master_core::store::{
     ADMIN_ID, Approval, AuthorityRecord, CLUSTER_META, Change, ClusterMeta, FIRST_MASTER, HOSTS,
-    HostRecord, JOBS, JobRecord, LOST, LimitsRecord, MASTERS, MasterRecord, MemoryStore, RESULTS,
-    RULES, ReadTables, RulesRecord, TOPOLOGY, Table, TopologyRecord, USERS, UserRecord, WAVES,
+    HostRecord, JOBS, JobRecord, LOST, LimitsRecord, MASTERS, MasterRecord, MemoryStore,
+    QuotaRecord, RESULTS, RULES, ReadTables, RulesRecord, TOPOLOGY, Table, TopologyRecord, USERS,
+    UserRecord, WAVES,
 };
 use covey_spec::JobKind;
 use covey_types::cbor::decode;
 use covey_types::{HostId, JobId};
 use covey_wire::tree::MASTER;
+use covey_workload::Priority;
 use serde::de::DeserializeOwned;
 
 use crate::fleet::checker::{Committed, JobState};
 use crate::fleet::context::Context;
 use crate::fleet::layout::{FLEET_SECRET, key_of, name_of};
+use crate::fleet::scenario::Scenario;
 use crate::fleet::schedule::Clock;
 use crate::fleet::users::Person;
 use crate::fleet::work::Command;
@@ -59,7 +62,7 @@ pub(super) fn founded_store(cx: &Context) -> MemoryStore {
         TOPOLOGY.put((), &topology),
         RULES.put((), &rules),
     ]);
-    store.apply(users().map(|user| USERS.put(user.id, &user)));
+    store.apply(users(cx.scenario).map(|user| USERS.put(user.id, &user)));
     let certified_until = Clock::default().read(cx.schedule.now).wall + CERTIFICATE_LIFETIME;
     store.apply(cx.scenario.host_numbers().map(HostId).map(|host| {
         let enrolled = HostRecord::new(host, name_of(host), key_of(host), key_of(host));
@@ -69,7 +72,7 @@ pub(super) fn founded_store(cx: &Context) -> MemoryStore {
     store
 }
 
-fn users() -> [UserRecord; 3] {
+fn users(scenario: &Scenario) -> [UserRecord; 3] {
     let user = |person, name: &str, can: &[Ability]| UserRecord {
         id: user_id(person),
         name: name.into(),
@@ -84,8 +87,11 @@ fn users() -> [UserRecord; 3] {
         limits: LimitsRecord { needs_approval: true, ..LimitsRecord::default() },
         ..user(Person::Trainee, "trainee", &[Ability::Exec, Ability::Approve])
     };
+    let quota = scenario.services.as_ref().and_then(|plan| plan.batch_quota_millicpus);
+    let quota = quota
+        .map(|most| (Priority::Batch, QuotaRecord { millicpus: Some(most), memory_bytes: None }));
     [
-        UserRecord::admin([0; 32].into()),
+        UserRecord { quotas: quota.into_iter().collect(), ..UserRecord::admin([0; 32].into()) },
         trainee,
         user(Person::Reviewer, "reviewer", &[Ability::Approve]),
     ]

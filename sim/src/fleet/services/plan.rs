@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use covey_api_types::DeployRequest;
 use covey_master_core::store::{MemoryStore, ReadTables, VERSIONS, VersionOutcome, WORKLOADS};
+use covey_workload::{Kind, Priority};
 
 /// Each task has the number of its version in this variable, and one that crashes also has the next.
 pub(super) const RELEASE: &str = "RELEASE";
@@ -16,6 +17,21 @@ pub struct ServicePlan {
     pub host_millicpus: u64,
     /// Each with its time, counted from the moment at which requests may begin. The last of each name must not crash.
     pub deploys: Vec<(Duration, Service)>,
+    pub batches: Vec<(Duration, Batch)>,
+    /// The admin's, in the band `batch`. A batch that it refuses is deployed again later.
+    pub batch_quota_millicpus: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Batch {
+    pub name: String,
+    pub count: u32,
+    pub millicpus: u64,
+    pub priority: Priority,
+    pub is_exclusive: bool,
+    pub runs_for: Duration,
+    /// Each try of this index fails.
+    pub failing_index: Option<u32>,
 }
 
 #[derive(Clone, Debug)]
@@ -65,7 +81,24 @@ impl ServicePlan {
                 (at, Service { release, crashes: release < 4 && rng.bool(), ..first.clone() })
             }));
         }
-        Self { host_millicpus: 2900, deploys }
+        // Each fits what the services leave of any host.
+        let bands =
+            [Priority::Batch, Priority::Batch, Priority::BestEffort].into_iter().enumerate();
+        let batches = Vec::from_iter(bands.map(|(number, priority)| {
+            let batch = Batch {
+                name: format!("batch{number}"),
+                count: rng.u32(1..=3 * hosts),
+                millicpus: rng.u64(1..=5) * 100,
+                priority,
+                is_exclusive: rng.bool(),
+                runs_for: Duration::from_millis(rng.u64(..15_000)),
+                failing_index: (rng.u8(..3) == 0).then_some(0),
+            };
+            (span.mul_f64(rng.f64()).min(span * u32::from(rng.bool())), batch)
+        }));
+        let in_band = batches.iter().filter(|(_, it)| it.priority == Priority::Batch);
+        let batch_quota_millicpus = in_band.map(|(_, it)| u64::from(it.count) * it.millicpus).max();
+        Self { host_millicpus: 2900, deploys, batches, batch_quota_millicpus }
     }
 
     /// The place in the plan of the last deploy of each name that is due.
@@ -76,6 +109,10 @@ impl ServicePlan {
             .filter(|(_, (at, _))| *at <= elapsed)
             .map(|(place, (_, service))| (service.name.as_str(), place))
             .collect()
+    }
+
+    pub(super) fn batch_named(&self, name: &str) -> Option<&Batch> {
+        self.batches.iter().map(|(_, batch)| batch).find(|it| it.name == name)
     }
 
     pub(super) fn last_versions(&self) -> impl Iterator<Item = &Service> {
@@ -98,6 +135,18 @@ impl Service {
     }
 }
 
+impl Batch {
+    fn request(&self) -> DeployRequest {
+        let Self { name, count, millicpus, priority, is_exclusive, .. } = self;
+        let file = format!(
+            "name = '{name}'\nkind = 'batch'\ncount = {count}\npriority = '{priority}'\nhosts = '*'\nexclusive = {is_exclusive}\n\
+             lost_after = '20s'\n[task.main]\ncommand = 'work'\ncpus = {}\nenv.{RELEASE} = 1",
+            *millicpus as f64 / 1000.0
+        );
+        DeployRequest { file, ..DeployRequest::default() }
+    }
+}
+
 impl Deployer {
     /// Returns each deploy that is due, with its place in the plan. A sound version that faults have rolled back is deployed again.
     pub(in crate::fleet) fn due(
@@ -112,10 +161,15 @@ impl Deployer {
             !self.confirmed.contains(&place)
                 || (!crashes && settled.get(name).is_some_and(|it| it.0 != *release))
         };
+        let batches = (plan.deploys.len()..)
+            .zip(&plan.batches)
+            .filter(|(place, (at, _))| *at <= elapsed && !self.confirmed.contains(place));
+        let batches = batches.map(|(place, (_, batch))| (place, batch.request()));
         plan.latest(elapsed)
             .into_values()
             .filter(is_due)
             .map(|place| (place, plan.deploys[place].1.request()))
+            .chain(batches)
             .collect()
     }
 
@@ -128,7 +182,10 @@ impl Deployer {
 pub(super) fn settled_releases(committed: &MemoryStore) -> BTreeMap<String, (u32, bool)> {
     let settled = committed.all(WORKLOADS).flatten().filter(|it| it.update.is_none());
     let release_of = |record: covey_master_core::store::WorkloadRecord| {
-        let version = committed.get(VERSIONS, (record.id, record.current)).ok()??;
+        let version = committed
+            .get(VERSIONS, (record.id, record.current))
+            .ok()?
+            .filter(|it| it.spec.kind != Kind::Batch)?;
         let release =
             version.spec.instance.tasks.values().next()?.env.get(RELEASE)?.parse().ok()?;
         Some((record.name, (release, version.outcome == VersionOutcome::Healthy)))

@@ -11,6 +11,7 @@ use covey_swarm::Time;
 use covey_types::HostId;
 use covey_workload::{Cause, InstanceReason};
 
+use super::batches::Batches;
 use super::plan::{CRASHES, RELEASE, Service, ServicePlan, settled_releases};
 use crate::fleet::host::HostEvent;
 use crate::fleet::schedule::{Clock, Event, Schedule};
@@ -22,12 +23,16 @@ const STOPS_IN: Duration = Duration::from_millis(400);
 /// Well within any update's `healthy_for`.
 const CRASHES_AFTER: Duration = Duration::from_millis(300);
 const SYNC: Duration = Duration::from_millis(10);
+/// One in this many runs of batches' tasks is killed, as if its host had run short of memory.
+const RUNS_PER_EVICTION: u64 = 23;
 
 /// What comes to pass on a host. Each names the run of a task, or the agent's run, that it is for.
 #[derive(Debug)]
 pub(in crate::fleet) enum TaskHappening {
     BecomesHealthy(TaskId, u64),
     Ends(TaskId, u64, Option<Cause>),
+    /// A batch's task has done its work.
+    Exits(TaskId, u64),
     /// The task's lease ends now, unless it has been renewed.
     LeaseIsDue(TaskId, u64),
     Stored(u32, Box<StoredWorkloads>),
@@ -42,6 +47,7 @@ pub(in crate::fleet) struct Tasks {
     /// The services that have been whole, and so must stay nearly so. A fault that kills tasks ends that promise.
     guarded: BTreeSet<String>,
     has_killed: bool,
+    batches: Batches,
     pub(in crate::fleet) starts: u64,
     pub(in crate::fleet) violation: Option<Violation>,
 }
@@ -51,7 +57,7 @@ struct Machine {
     stored: StoredWorkloads,
     processes: BTreeMap<TaskId, Process>,
     /// The ends that no agent has taken yet.
-    ended: BTreeMap<TaskId, Option<Cause>>,
+    ended: BTreeMap<TaskId, TaskEvent>,
 }
 
 struct Process {
@@ -117,11 +123,11 @@ impl Tasks {
                 let event = match machine.processes.get(&task) {
                     Some(Process { is_healthy: true, .. }) => TaskEvent::Healthy,
                     Some(_) => TaskEvent::NotHealthy(None),
-                    None => TaskEvent::Ended(machine.ended.remove(&task).flatten()),
+                    None => machine.ended.remove(&task).unwrap_or(TaskEvent::Ended(None)),
                 };
                 return Some(WorkloadEvent::Task { task, event });
             }
-            WorkloadEffect::Stop(task) => {
+            WorkloadEffect::Stop(task) | WorkloadEffect::Kill(task) => {
                 let process = machine.processes.get_mut(&task)?;
                 process.is_stopping = true;
                 place.after(STOPS_IN, TaskHappening::Ends(task, process.run, None));
@@ -132,6 +138,7 @@ impl Tasks {
                 process.lease_until = process.lease_until.map(|it| it.max(place.clock.when(until)));
             }
             WorkloadEffect::Remove(_)
+            | WorkloadEffect::Measure
             | WorkloadEffect::ReadLog { .. }
             | WorkloadEffect::Names(_) => {}
         }
@@ -181,11 +188,29 @@ impl Tasks {
                 _ => self.end(
                     place,
                     task,
-                    Some(Cause::new(InstanceReason::LeaseExpired, "its lease has run out")),
+                    TaskEvent::Ended(Some(Cause::new(
+                        InstanceReason::LeaseExpired,
+                        "its lease has run out",
+                    ))),
                 ),
             },
-            TaskHappening::Ends(task, run, cause) => {
-                process(task, run).is_some().then(|| self.end(place, task, cause))?
+            TaskHappening::Ends(task, run, cause) => process(task, run)
+                .is_some()
+                .then(|| self.end(place, task, TaskEvent::Ended(cause)))?,
+            TaskHappening::Exits(task, run) => {
+                let Process { workload, index, .. } =
+                    process(task, run).filter(|it| !it.is_stopping)?;
+                let fails = place.plan.batch_named(workload)?.failing_index == Some(*index);
+                let cut = |reason| TaskEvent::Ended(Some(Cause::new(reason, "it was cut short")));
+                if run.is_multiple_of(RUNS_PER_EVICTION) {
+                    return self.end(place, task, cut(InstanceReason::Preempted));
+                }
+                self.batches.note_done(workload, *index);
+                self.end(
+                    place,
+                    task,
+                    if fails { cut(InstanceReason::Exited) } else { TaskEvent::Finished },
+                )
             }
         }
     }
@@ -195,7 +220,7 @@ impl Tasks {
         let tasks = Vec::from_iter(
             self.hosts.get(&place.host).into_iter().flat_map(|it| it.processes.keys().copied()),
         );
-        tasks.into_iter().filter_map(|task| self.end(place, task, None)).collect()
+        tasks.into_iter().filter_map(|task| self.end(place, task, TaskEvent::Ended(None))).collect()
     }
 
     /// Says what has yet to happen, if anything.
@@ -211,7 +236,9 @@ impl Tasks {
             .hosts
             .iter()
             .flat_map(|(host, it)| it.processes.values().map(move |it| (host, it)))
-            .find(|(_, it)| wanted[&it.workload].release != it.release);
+            .find(|(_, it)| {
+                wanted.get(&it.workload).is_none_or(|wanted| wanted.release != it.release)
+            });
         let stray = stray.map(|(host, it)| {
             format!("m{host} runs {}/{} at release {}", it.workload, it.index, it.release)
         });
@@ -226,7 +253,7 @@ impl Tasks {
                 || !indices
                     .eq(std::iter::repeat_n(&(1, 1), service.count.unwrap_or(hosts) as usize))
         };
-        stray.or_else(|| {
+        stray.or_else(|| self.batches.unfinished(plan, committed)).or_else(|| {
             wanted
                 .into_values()
                 .find(is_short)
@@ -235,7 +262,11 @@ impl Tasks {
     }
 
     /// From when a service has first become healthy, its updates are held to their waves.
-    pub(in crate::fleet) fn note_commits(&mut self, committed: &MemoryStore) {
+    pub(in crate::fleet) fn note_commits(&mut self, plan: &ServicePlan, committed: &MemoryStore) {
+        if !plan.batches.is_empty() {
+            self.violation =
+                self.violation.take().or_else(|| self.batches.check_commit(plan, committed));
+        }
         self.guarded.extend(
             settled_releases(committed)
                 .into_iter()
@@ -269,7 +300,17 @@ impl Tasks {
             .or_default()
             .0;
         *live += 1;
-        let is_second_copy = *live > 1 && service_named(place.plan, &process.workload).is_exclusive;
+        let batch = place.plan.batch_named(&process.workload);
+        let is_second_copy = *live > 1
+            && batch.map_or_else(
+                || service_named(place.plan, &process.workload).is_exclusive,
+                |it| it.is_exclusive,
+            );
+        if let Some(batch) = batch {
+            place.after(batch.runs_for, TaskHappening::Exits(task, process.run));
+            self.violation =
+                self.violation.take().or(self.batches.note_start(place.plan, &batch.name));
+        }
         let machine = self.hosts.entry(host).or_default();
         machine.ended.remove(&task);
         if machine.processes.insert(task, process).is_some() || is_second_copy {
@@ -287,18 +328,13 @@ impl Tasks {
         }
     }
 
-    fn end(
-        &mut self,
-        place: &mut Place,
-        task: TaskId,
-        cause: Option<Cause>,
-    ) -> Option<WorkloadEvent> {
+    fn end(&mut self, place: &mut Place, task: TaskId, end: TaskEvent) -> Option<WorkloadEvent> {
         self.set_health(place, task, false);
         let machine = self.hosts.get_mut(&place.host)?;
         let process = machine.processes.remove(&task)?;
-        machine.ended.insert(task, cause.clone());
+        machine.ended.insert(task, end.clone());
         self.indices.get_mut(&process.workload)?.get_mut(&process.index)?.0 -= 1;
-        Some(WorkloadEvent::Task { task, event: TaskEvent::Ended(cause) })
+        Some(WorkloadEvent::Task { task, event: end })
     }
 
     fn set_health(&mut self, place: &Place, task: TaskId, is_healthy: bool) -> Option<()> {

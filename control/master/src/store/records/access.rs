@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use covey_access::{Ability, Right};
 use covey_spec::Rule;
-use covey_types::{JobId, Key, Timestamp};
+use covey_types::{JobId, Key, Tag, Timestamp};
+use covey_workload::Priority;
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteArray;
+use serde_bytes::{ByteArray, ByteBuf};
 
 use super::GroupRecord;
 
@@ -23,6 +24,33 @@ pub struct UserRecord {
     pub rights: Vec<Right>,
     pub limits: LimitsRecord,
     pub revoked: bool,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub quotas: BTreeMap<Priority, QuotaRecord>,
+}
+
+/// What a user's workloads in one band may ask for. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct QuotaRecord {
+    pub millicpus: Option<u64>,
+    pub memory_bytes: Option<u64>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SecretRecord {
+    pub owner: String,
+    pub name: String,
+    pub version: u32,
+    #[serde(rename = "updated_ms")]
+    pub updated_at: Timestamp,
+    /// The value, encrypted with the row's key as its context.
+    pub encrypted: ByteBuf,
+    pub tag: Tag,
+}
+
+impl SecretRecord {
+    pub fn key_of(owner: &str, name: &str) -> blake3::Hash {
+        blake3::hash(format!("{owner}\0{name}").as_bytes())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -109,6 +137,16 @@ pub enum ChangeRecord {
     },
     Rules(RulesRecord),
     Workload(super::WorkloadChange),
+    Quota {
+        user: String,
+        priority: Priority,
+        cpus: Option<f64>,
+        memory_bytes: Option<u64>,
+    },
+    RemoveQuota {
+        user: String,
+        priority: Priority,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,10 +1,10 @@
 //! Records about workloads.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use covey_types::{HostId, JobId, Timestamp};
-use covey_wire::Goal;
-use covey_workload::{InstanceId, InstanceStatus, RevisionId, WorkloadSpec};
+use covey_wire::{Goal, PreemptionRole};
+use covey_workload::{InstanceId, InstanceStatus, Load, RevisionId, WorkloadSpec};
 use serde::{Deserialize, Serialize};
 
 /// Drawn as a job's id is.
@@ -26,6 +26,19 @@ pub struct WorkloadRecord {
     pub awaits_others: bool,
     /// Present until `current` has become healthy, or has failed to.
     pub update: Option<UpdateRecord>,
+    /// Present while it is a batch that has ended or is stopped.
+    #[serde(rename = "ended_ms")]
+    pub ended_at: Option<Timestamp>,
+    /// The last days on which its tasks were measured, oldest first.
+    pub usage: Vec<UsageDay>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct UsageDay {
+    #[serde(rename = "began_ms")]
+    pub began_at: Timestamp,
+    /// The most that any instance has used, by task.
+    pub peaks: BTreeMap<String, Load>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -62,6 +75,7 @@ pub struct VersionRecord {
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum VersionOutcome {
+    /// For a batch, these two mean running and finished.
     Updating,
     Healthy,
     Failed(String),
@@ -78,10 +92,13 @@ pub struct InstanceRecord {
     pub host: HostId,
     pub revision: RevisionId,
     pub goal: Goal,
-    /// How many instances of this index and revision have kept failing before this one, in a row.
+    /// How many instances of this index and revision have kept failing before this one, in a row. In a batch, how many have failed.
     pub moves: u32,
     /// The restarts of the instances whose place it has taken.
     pub earlier_restarts: u32,
+    /// How many instances of a batch's index have been preempted before this one.
+    pub earlier_preemptions: u32,
+    pub preemption: Option<PreemptionRole>,
     /// Someone has asked for its restart.
     pub is_condemned: bool,
     /// What its host has last said, so that a new leader has the endpoints before the hosts have found it.
@@ -115,10 +132,19 @@ pub struct NewVersion {
     pub allow_dangerous: bool,
     /// Its instances are replaced, even if nothing of them has changed.
     pub restarts: bool,
+    /// The indices of a batch that are run again, with all their retries.
+    pub reruns: Option<Reruns>,
     /// That of the version which it repeats, if it comes from no file.
     pub deployer: Option<String>,
     /// The version that was current when this one was asked for, if there was any.
     pub follows: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reruns {
+    Failed,
+    Index(u32),
 }
 
 impl WorkloadChange {

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use nix::unistd::{self, Gid, Uid, User};
 
-const PLAIN_SHELL: &str = "/bin/sh";
+pub(super) const PLAIN_SHELL: &str = "/bin/sh";
 
 #[derive(Clone)]
 pub(crate) struct Account {
@@ -88,6 +88,24 @@ impl Account {
             grouped?;
         }
         unistd::setresuid(uid, uid, uid)
+    }
+
+    /// Does `work` with this user's rights to files. The caller must have no other thread.
+    #[cfg(target_os = "linux")]
+    pub(super) fn with_file_rights<T>(&self, work: impl FnOnce() -> T) -> nix::Result<T> {
+        let Some(groups) = self.groups.as_ref().filter(|_| self.is_another()) else {
+            return Ok(work());
+        };
+        let own_groups = unistd::getgroups()?;
+        unistd::setgroups(groups)?;
+        let (own_gid, own_uid) = (unistd::setfsgid(self.gid), unistd::setfsuid(self.uid));
+        // These calls report no failure, but return the id that was in force.
+        let has_changed =
+            unistd::setfsgid(self.gid) == self.gid && unistd::setfsuid(self.uid) == self.uid;
+        let result = has_changed.then(work).ok_or(nix::errno::Errno::EPERM);
+        unistd::setfsuid(own_uid);
+        unistd::setfsgid(own_gid);
+        unistd::setgroups(&own_groups).and(result)
     }
 
     /// Whether the task will be in this group.

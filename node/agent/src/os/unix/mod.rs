@@ -18,8 +18,9 @@ pub(crate) use self::facts::{boot_id, facts};
 pub(crate) use self::files::*;
 #[cfg(target_os = "linux")]
 pub(crate) use self::kernel::{
-    ForkServer, Forked, available_memory_bytes, boot_time_ms, can_limit_memory, cpu_time_in,
-    kill_tagged, memory_bytes_in, serve_forks,
+    Cgroups, ForkServer, Forked, Sandbox, SandboxSpec, TaskControls, boot_time_ms, can_control,
+    cpu_time_in, descriptor_path, host_memory, kill_tagged, memory_bytes_in, open_in_root,
+    serve_forks,
 };
 pub(crate) use self::kernel::{
     has_blocked_reader, has_busy_filter, own_program, pam, reserve_ahead, share_one_heap,

@@ -74,18 +74,22 @@ pub(super) fn descendants() -> Vec<rustix::process::Pid> {
     Vec::new()
 }
 
+pub(super) fn open_cgroups(_folders: &[PathBuf]) -> anyhow::Result<Vec<File>> {
+    Ok(Vec::new())
+}
+
 #[derive(Default)]
 pub(super) struct Cgroups(());
 
 impl Cgroups {
-    pub(super) fn create(limits: Limits, _: Option<&crate::os::Service>) -> anyhow::Result<Self> {
+    pub(super) fn create(limits: Limits) -> anyhow::Result<Self> {
         let is_limited = limits.millicpus.or(limits.memory_bytes).is_some();
         ensure!(!is_limited, "this system has no cgroups");
         Ok(Self(()))
     }
 
-    pub(super) fn procs_files(&self) -> anyhow::Result<Vec<File>> {
-        Ok(Vec::new())
+    pub(super) fn folders(&self) -> &[PathBuf] {
+        &[]
     }
 
     pub(super) fn saw_oom_kill(&self) -> bool {

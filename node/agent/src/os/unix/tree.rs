@@ -38,12 +38,13 @@ impl ProcessTree {
 
     /// The caller must have no other thread.
     pub(crate) fn spawn(&mut self, launch: Launch) -> Result<Child, SpawnError> {
-        self.cgroups =
-            Cgroups::create(launch.limits, launch.service.as_ref()).map_err(limits_error)?;
+        self.cgroups = Cgroups::create(launch.limits).map_err(limits_error)?;
         let (id, child) = self.spawn_in_cgroups(&launch)?;
         self.first = id;
         #[cfg(target_os = "linux")]
-        if let Some(group) = id.filter(|_| launch.service.is_some()) {
+        if let Some(group) =
+            id.filter(|_| launch.confinement.is_some() && launch.terminal.is_none())
+        {
             self.tether = kernel::Tether::new(group).ok();
         }
         Ok(child)
@@ -51,11 +52,9 @@ impl ProcessTree {
 
     fn spawn_in_cgroups(&mut self, launch: &Launch) -> Result<(Option<Pid>, Child), SpawnError> {
         let login = self.logins.login_of(&launch.account);
-        let (id, child) = super::process::spawn(
-            launch,
-            &login,
-            &self.cgroups.procs_files().map_err(limits_error)?,
-        )?;
+        let folders = launch.confinement.as_ref().map_or(self.cgroups.folders(), |it| &it.cgroups);
+        let cgroups = kernel::open_cgroups(folders).map_err(limits_error)?;
+        let (id, child) = super::process::spawn(launch, &login, &cgroups)?;
         Ok((Pid::from_raw(id), child))
     }
 
@@ -141,10 +140,6 @@ impl ProcessTree {
         if let Some((id, None)) = self.helper.take() {
             _ = process::kill_process_group(id, Signal::KILL);
         }
-    }
-
-    pub(crate) fn cgroup_folders(&self) -> Vec<std::path::PathBuf> {
-        self.cgroups.folders().into()
     }
 }
 

@@ -1,7 +1,5 @@
 //! Reads a job's password and secrets, and seals them for its hosts. No error quotes one.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -12,7 +10,7 @@ use covey_spec::{JobSecrets, SecretString};
 use covey_types::JobId;
 
 use super::RETRY_EVERY;
-use crate::common::prompt;
+use crate::common::{prompt, read_secret};
 
 /// Reads the password and the secrets that the flags name, and puts their names in the request.
 /// A retry must be given them again, since the master has kept none.
@@ -21,10 +19,15 @@ pub(in crate::job) async fn read(
     request: &mut JobRequest,
 ) -> anyhow::Result<JobSecrets> {
     let mut secrets = JobSecrets::default();
-    for word in &flags.secret {
+    let stored = request.as_exec().map(|it| &it.stored_secrets);
+    ensure!(
+        flags.stored_secrets().all(|name| stored.is_some_and(|it| it.contains(name))),
+        "only an `exec`, or such a step of a flow, takes a stored secret by --secret NAME"
+    );
+    for word in flags.sealed_secrets() {
         let (name, path) = split(word)
             .context("write --secret NAME=@FILE; a value there would show in process listings")?;
-        let value = read_value(path)
+        let value = read_secret(path)
             .with_context(|| format!("cannot read the secret in {}", path.display()))?;
         ensure!(
             secrets.secrets.insert(name.into(), value).is_none(),
@@ -32,7 +35,7 @@ pub(in crate::job) async fn read(
         );
     }
     if let Some(path) = &flags.password_file {
-        let password = read_value(path)
+        let password = read_secret(path)
             .with_context(|| format!("cannot read the password in {}", path.display()))?;
         ensure!(
             !password.0.contains('\n'),
@@ -98,17 +101,4 @@ pub(in crate::job) async fn seal_for_hosts(
 fn split(word: &str) -> Option<(&str, &Path)> {
     let (name, rest) = word.split_once('=')?;
     Some((name, Path::new(rest.strip_prefix('@')?)))
-}
-
-/// A file's text, without a byte order mark or the line ending that an editor or `echo` adds.
-fn read_value(path: &Path) -> anyhow::Result<SecretString> {
-    let mut bytes = Vec::new();
-    // A file in UTF-16 is longer than its text.
-    let most = 4 * JobSecrets::MAX_BYTES;
-    ensure!(path != "-", "for stdin, write /dev/stdin");
-    File::open(path)?.take(most as u64).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() < most, "it is over 32 KiB; push it as a file");
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!is_malformed, "it is not text; encode it, as with base64");
-    Ok(SecretString(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).into()))
 }

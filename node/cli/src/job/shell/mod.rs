@@ -26,6 +26,8 @@ use crate::exit::Exit;
 
 #[derive(clap::Args)]
 pub(crate) struct ShellArgs {
+    /// A host; or an instance of a workload, like web/0, or web/0/server if it has several tasks
+    #[arg(value_name = "HOST|NAME/INDEX")]
     host: String,
     /// Words that are joined with spaces for the host's shell [default: a login shell]
     #[arg(value_name = "COMMAND", last = true)]
@@ -75,6 +77,9 @@ pub(crate) async fn shell(flags: &ClientFlags, args: ShellArgs) -> anyhow::Resul
     if let Some(warning) = warn_of_quotes(&words) {
         note(format_args!("covey: warning: {warning}"));
     }
+    // A host may also be named by its network, as in 10.0.0.7/32, and no workload's name has a dot or a colon.
+    let is_instance =
+        host.split_once('/').is_some_and(|(name, _)| covey_workload::check_label(name).is_ok());
     let term = ("TERM".into(), std::env::var("TERM").unwrap_or_else(|_| "dumb".into()));
     let request = ShellRequest {
         command: (!words.is_empty()).then(|| words.join(" ")),
@@ -84,6 +89,7 @@ pub(crate) async fn shell(flags: &ClientFlags, args: ShellArgs) -> anyhow::Resul
         #[cfg(not(unix))]
         window: None,
         allow_dangerous,
+        instance: is_instance.then(|| host.clone()),
     };
     let job = JobFlags {
         run_as,
@@ -94,6 +100,10 @@ pub(crate) async fn shell(flags: &ClientFlags, args: ShellArgs) -> anyhow::Resul
         yes: true,
         ..JobFlags::default()
     };
-    let request = JobRequest::new(request).with_selection(Selection::of(host));
+    let request = JobRequest::new(request).with_selection(if is_instance {
+        Selection::default()
+    } else {
+        Selection::of(host)
+    });
     Launch::new(flags.client()?, request, Attachment::Terminal).run(flags, &job).await
 }

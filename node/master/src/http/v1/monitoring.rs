@@ -5,7 +5,7 @@ use axum::extract::Query;
 use axum::{Extension, Json};
 use covey_access::Ability;
 use covey_api::{Alert, FleetStatus, Page, PastResult, Stats};
-use covey_master_core::request::{CountFleet, ListAlerts};
+use covey_master_core::request::{CountFleet, ListAlerts, SumCapacity};
 use covey_master_core::{ApiError, Caller, rfc3339};
 use covey_spec::JobKind;
 use covey_types::JobId;
@@ -101,7 +101,8 @@ pub(crate) async fn stats(
     Query(query): Query<HistoryQuery>,
 ) -> Answer<Stats> {
     let user = query.user_for(&caller)?;
-    Ok(Json(context.rollup.report(user.as_deref(), query.seconds()).await?))
+    let history = context.rollup.report(user.as_deref(), query.seconds()).await?;
+    Ok(Json(Stats { capacity: context.leader.ask(SumCapacity { caller }).await?, ..history }))
 }
 
 /// Streams the results of the jobs that were submitted in the query's time, oldest first.

@@ -160,6 +160,14 @@ pub(crate) async fn restart(
     control(&context, caller, name, WorkloadControl::Restart(request.index)).await
 }
 
+pub(crate) async fn retry(
+    context: Shared,
+    Extension(caller): Authenticated,
+    Path(name): Path<String>,
+) -> ChangeAnswer {
+    control(&context, caller, name, WorkloadControl::Retry).await
+}
+
 pub(crate) async fn stop(
     context: Shared,
     Extension(caller): Authenticated,

@@ -9,10 +9,13 @@ use anyhow::{Context, anyhow, ensure};
 use covey_spec::{CpuPriority, Limits};
 use rustix::event::EventfdFlags;
 
-use super::delegation::Manager;
-use crate::os::Service;
+use super::delegation::{Manager, Subtree};
 
 const PREFIX: &str = "covey-task-";
+/// Where there is no systemd, the parent of the cgroups of preemptible tasks.
+const IDLE_PARENT: &str = "covey-idle";
+/// One in this many of workloads' tasks looks for abandoned cgroups, since that visits every other task's.
+const TASKS_PER_SWEEP: u32 = 16;
 /// In place of a controller's name: the v1 hierarchy by which systemd tells a process's unit.
 const SYSTEMD_V1: &str = "name=systemd";
 /// In place of a controller's name: the v2 hierarchy, whichever controllers it has.
@@ -33,7 +36,19 @@ pub(crate) struct Cgroups {
 #[derive(Clone, Copy)]
 struct Controls<'a> {
     limits: Limits,
-    service: Option<&'a Service>,
+    task: Option<&'a TaskControls>,
+}
+
+/// What the cgroups of a workload's task do.
+pub(crate) struct TaskControls {
+    /// It ends their names.
+    pub(crate) tag: String,
+    pub(crate) memory_bytes: Option<u64>,
+    /// The task's weight when CPUs are contended. Otherwise it may use all that are idle.
+    pub(crate) share_millicpus: u64,
+    /// It gets only the CPU time that nothing else wants, which its weight divides between such tasks.
+    pub(crate) is_preemptible: bool,
+    pub(crate) max_processes: Option<u32>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -47,28 +62,64 @@ struct Hierarchy {
 }
 
 impl Cgroups {
-    /// Makes no cgroup for a command that has nothing to limit. A workload's task goes without if it has no limit on
-    /// memory and the agent may make none, since its share of the CPUs is no limit.
-    pub(crate) fn create(limits: Limits, service: Option<&Service>) -> anyhow::Result<Self> {
-        match Self::create_all(Controls { limits, service }) {
-            Err(_) if service.is_some() && limits.memory_bytes.is_none() => Ok(Self::default()),
+    /// Makes no cgroup for a command that has nothing to limit.
+    pub(crate) fn create(limits: Limits) -> anyhow::Result<Self> {
+        Self::create_all(Controls { limits, task: None })
+    }
+
+    /// A task goes without if it has no limit on memory and the agent may make none, since its share of the CPUs is no limit.
+    pub(crate) fn for_task(task: &TaskControls) -> anyhow::Result<Self> {
+        let limits = Limits { memory_bytes: task.memory_bytes, ..Limits::default() };
+        match Self::create_all(Controls { limits, task: Some(task) }) {
+            Err(_) if task.memory_bytes.is_none() => Ok(Self::default()),
             made => made,
         }
+    }
+
+    pub(crate) fn caps_processes(&self) -> bool {
+        self.read_each("pids.max").any(|text| text.trim() != "max")
+    }
+
+    /// Moves a preemptible task's processes to this process's cgroup, where they get the CPU time that dying takes.
+    pub(crate) fn stop_yielding(&self) {
+        let Some(folder) = self.folders.first() else { return };
+        let ids = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+        if let Some(Ok(hierarchy)) = (!ids.is_empty()).then(|| Hierarchy::of("cpu")) {
+            ids.lines().for_each(|id| _ = write(&hierarchy.own.join("cgroup.procs"), id));
+        }
+    }
+
+    /// Whether the task has ever wanted more memory than its own limit allows.
+    pub(crate) fn has_reached_its_limit(&self) -> bool {
+        let mut v1 = ["memory.failcnt", "memory.memsw.failcnt"]
+            .into_iter()
+            .flat_map(|file| self.read_each(file));
+        let is_counted = |count: &str| count.trim() != "0";
+        v1.any(|it| is_counted(&it))
+            || self.read_each("memory.events").any(|text| {
+                text.lines().filter_map(|line| line.strip_prefix("oom ")).any(is_counted)
+            })
+    }
+
+    fn read_each(&self, file: &str) -> impl Iterator<Item = String> {
+        self.folders.iter().filter_map(move |folder| fs::read_to_string(folder.join(file)).ok())
     }
 
     pub(crate) fn folders(&self) -> &[PathBuf] {
         &self.folders
     }
 
-    fn create_all(controls @ Controls { limits, service }: Controls) -> anyhow::Result<Self> {
-        let cpu = limits.millicpus.is_some()
-            || limits.priority == CpuPriority::Batch
-            || service.is_some();
-        let memory = limits.memory_bytes.is_some() || service.is_some();
+    fn create_all(controls @ Controls { limits, task }: Controls) -> anyhow::Result<Self> {
+        let cpu =
+            limits.millicpus.is_some() || limits.priority == CpuPriority::Batch || task.is_some();
+        let memory = limits.memory_bytes.is_some() || task.is_some();
         // In v1, CPU time is counted by a controller of its own.
-        let accounting = service.is_some() && Hierarchy::of("cpuacct").is_ok();
+        let accounting = task.is_some() && Hierarchy::of("cpuacct").is_ok();
+        let pids = task.is_some_and(|it| it.max_processes.is_some()) && can_control("pids");
         let mut groups: Vec<(Hierarchy, Vec<&str>)> = Vec::new();
-        for (controller, wanted) in [("cpu", cpu), ("memory", memory), ("cpuacct", accounting)] {
+        for (controller, wanted) in
+            [("cpu", cpu), ("memory", memory), ("cpuacct", accounting), ("pids", pids)]
+        {
             if wanted {
                 let hierarchy = Hierarchy::of(controller)?;
                 match groups.iter_mut().find(|(known, _)| *known == hierarchy) {
@@ -79,7 +130,7 @@ impl Cgroups {
         }
         let mut made = Self::default();
         let Some((first, _)) = groups.first() else { return Ok(made) };
-        let subtree = first.delegated_subtree(limits.priority)?;
+        let subtree = first.delegated_subtree(controls.subtree())?;
         if subtree.is_some() && !first.unified {
             // systemd moves a process back to the cgroups of the unit in which these two hierarchies have it.
             let tracking = [SYSTEMD_V1, ANY_V2].into_iter().flat_map(Hierarchy::of);
@@ -88,7 +139,11 @@ impl Cgroups {
         for (hierarchy, controllers) in groups {
             let folder = match &subtree {
                 Some(path) => {
-                    hierarchy.create_in(&hierarchy.mount.join(path), &controllers, controls)
+                    let parent = hierarchy.mount.join(path);
+                    if controls.subtree() == Subtree::Idle && controllers.contains(&"cpu") {
+                        hierarchy.make_idle(&parent);
+                    }
+                    hierarchy.create_in(&parent, &controllers, controls)
                 }
                 None => hierarchy.create_nearby(&controllers, controls),
             }?;
@@ -102,29 +157,41 @@ impl Cgroups {
         Ok(made)
     }
 
-    /// Opens each cgroup's `cgroup.procs`, to which a process writes `0` to join it.
-    pub(crate) fn procs_files(&self) -> anyhow::Result<Vec<File>> {
-        self.folders.iter().map(|folder| open(&folder.join("cgroup.procs"))).collect()
-    }
-
     /// Whether the kernel has killed any process of the task for want of memory.
     pub(crate) fn saw_oom_kill(&self) -> bool {
         if let Some(alarm) = &self.oom_alarm {
             return rustix::io::read(alarm, &mut [0; 8]).is_ok();
         }
-        let files = self
-            .folders
-            .iter()
-            .flat_map(|it| ["memory.events", V1_OOM_CONTROL].map(|name| it.join(name)));
-        files.filter_map(|file| oom_kills(&fs::read_to_string(file).ok()?)).any(|kills| kills > 0)
+        let counters =
+            ["memory.events", V1_OOM_CONTROL].into_iter().flat_map(|file| self.read_each(file));
+        counters.filter_map(|text| oom_kills(&text)).any(|kills| kills > 0)
     }
 }
 
-/// Whether this process could give a task a limit on memory. Root can wherever it can write to the controller, and anyone else only below a cgroup of their own.
-pub(crate) fn can_limit_memory() -> bool {
+impl Controls<'_> {
+    fn subtree(self) -> Subtree {
+        match self.limits.priority {
+            _ if self.task.is_some_and(|it| it.is_preemptible) => Subtree::Idle,
+            CpuPriority::Batch => Subtree::Batch,
+            CpuPriority::Production => Subtree::Tasks,
+        }
+    }
+}
+
+/// Opens the file of each cgroup to which a process with one thread writes `0` to join it.
+/// In v1 that is `tasks`, which spares it the wait for a lock that all cgroups share.
+pub(crate) fn open_cgroups(folders: &[PathBuf]) -> anyhow::Result<Vec<File>> {
+    folders
+        .iter()
+        .map(|folder| open(&folder.join("tasks")).or_else(|_| open(&folder.join("cgroup.procs"))))
+        .collect()
+}
+
+/// Whether this process could limit a task by this controller. Root can wherever it can write to the controller, and anyone else only below a cgroup of their own.
+pub(crate) fn can_control(controller: &str) -> bool {
     let is_writable =
         |folder: &Path| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok();
-    Hierarchy::of("memory").is_ok_and(|it| {
+    Hierarchy::of(controller).is_ok_and(|it| {
         it.own.ancestors().filter(|folder| folder.starts_with(&it.mount)).any(is_writable)
     })
 }
@@ -208,12 +275,12 @@ impl Hierarchy {
 
     /// The path, from any hierarchy's mount, of a cgroup that systemd has delegated. `None` where
     /// there is no systemd to ask.
-    fn delegated_subtree(&self, priority: CpuPriority) -> anyhow::Result<Option<PathBuf>> {
+    fn delegated_subtree(&self, subtree: Subtree) -> anyhow::Result<Option<PathBuf>> {
         let uid = rustix::process::geteuid().as_raw();
         let ask = |hierarchy: &Self| {
             let manager = Manager::find(&hierarchy.own, hierarchy.init.as_deref(), uid);
             let Some(manager) = manager else { return Ok(None) };
-            Ok(Some(manager.subtree(priority)?.strip_prefix(&hierarchy.mount)?.into()))
+            Ok(Some(manager.subtree(subtree)?.strip_prefix(&hierarchy.mount)?.into()))
         };
         if !Path::new("/run/systemd/system").is_dir() {
             Ok(None)
@@ -237,7 +304,11 @@ impl Hierarchy {
         }
         let mut failure = anyhow!("this process is in no cgroup");
         for parent in parents {
-            match self.create_in(parent, controllers, controls) {
+            let parent = match controls.subtree() {
+                Subtree::Idle => self.idle_child_of(parent, controllers),
+                Subtree::Tasks | Subtree::Batch => Ok(parent.into()),
+            };
+            match parent.and_then(|parent| self.create_in(&parent, controllers, controls)) {
                 Ok(folder) => return Ok(folder),
                 Err(error) => failure = error,
             }
@@ -245,23 +316,57 @@ impl Hierarchy {
         Err(failure)
     }
 
+    fn idle_child_of(&self, parent: &Path, controllers: &[&str]) -> anyhow::Result<PathBuf> {
+        self.pass_down(parent, controllers)?;
+        let folder = parent.join(IDLE_PARENT);
+        fs::create_dir_all(&folder)
+            .with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
+        if controllers.contains(&"cpu") {
+            self.make_idle(&folder);
+        }
+        Ok(folder)
+    }
+
+    /// Whatever else wakes takes the CPU from an idle cgroup at once. Before Linux 5.15, it can only have the least weight.
+    fn make_idle(&self, folder: &Path) {
+        let idle = folder.join("cpu.idle");
+        if fs::read(&idle).is_ok_and(|text| text == b"1\n") || write(&idle, "1").is_ok() {
+            return;
+        }
+        let (file, least, _) = share(self.unified, 1);
+        _ = write(&folder.join(file), &least);
+    }
+
+    /// In v2, lets the children of `parent` have these controllers.
+    fn pass_down(&self, parent: &Path, controllers: &[&str]) -> anyhow::Result<()> {
+        if !self.unified || controllers.is_empty() {
+            return Ok(());
+        }
+        // Only the true root, which has no type, may have both processes and limited children.
+        let busy = fs::read(parent.join("cgroup.procs")).is_ok_and(|procs| !procs.is_empty());
+        let is_root = !parent.join("cgroup.type").exists();
+        ensure!(is_root || !busy, "{} has processes of its own", parent.display());
+        for &controller in controllers {
+            let written = write(&parent.join("cgroup.subtree_control"), &format!("+{controller}"));
+            // A sandbox has other ways to cap its processes.
+            if controller != "pids" {
+                written?;
+            }
+        }
+        Ok(())
+    }
+
     fn create_in(
         &self,
         parent: &Path,
         controllers: &[&str],
-        Controls { limits, service }: Controls,
+        Controls { limits, task }: Controls,
     ) -> anyhow::Result<PathBuf> {
-        if self.unified && !controllers.is_empty() {
-            // Only the true root, which has no type, may have both processes and limited children.
-            let busy = fs::read(parent.join("cgroup.procs")).is_ok_and(|procs| !procs.is_empty());
-            let is_root = !parent.join("cgroup.type").exists();
-            ensure!(is_root || !busy, "{} has processes of its own", parent.display());
-            for controller in controllers {
-                write(&parent.join("cgroup.subtree_control"), &format!("+{controller}"))?;
-            }
+        self.pass_down(parent, controllers)?;
+        if task.is_none() || std::process::id().is_multiple_of(TASKS_PER_SWEEP) {
+            remove_abandoned(parent);
         }
-        remove_abandoned(parent);
-        let suffix = service.map_or_else(
+        let suffix = task.map_or_else(
             || format!("{:08x}", u32::from_ne_bytes(covey_base::random())),
             |it| it.tag.clone(),
         );
@@ -269,9 +374,13 @@ impl Hierarchy {
         fs::create_dir(&folder)
             .with_context(|| format!("cannot make a cgroup in {}", parent.display()))?;
         let mut made = Cgroups { folders: vec![folder], oom_alarm: None };
-        for (file, value, need) in settings(self.unified, limits)
-            .into_iter()
-            .chain(service.map(|it| share(self.unified, it.share_millicpus)))
+        for (file, value, need) in
+            settings(self.unified, limits)
+                .into_iter()
+                .chain(task.map(|it| share(self.unified, it.share_millicpus)))
+                .chain(task.and_then(|it| {
+                    Some(("pids.max", it.max_processes?.to_string(), Need::IfPresent))
+                }))
         {
             let path = made.folders[0].join(file);
             let ours = controllers.iter().any(|it| file.split('.').next() == Some(it));

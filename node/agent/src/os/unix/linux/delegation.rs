@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
-use covey_spec::CpuPriority;
 
 /// The cgroup of the unit's one process, which keeps the unit active between tasks.
 const KEEPER: &str = "keeper";
@@ -20,7 +19,7 @@ const KEEPER: &str = "keeper";
 const PROPERTIES: [&str; 6] = [
     "Type=forking",
     "GuessMainPID=no",
-    "Delegate=cpu memory",
+    "Delegate=cpu memory pids",
     "TasksMax=infinity",
     // A tool that restarts services after a library's update must not end the tasks.
     "RefuseManualStop=yes",
@@ -28,6 +27,16 @@ const PROPERTIES: [&str; 6] = [
     "DefaultDependencies=no",
 ];
 const KEEPER_COMMAND: [&str; 3] = ["/bin/sh", "-c", "sleep 2147483647 &"];
+
+/// The units that tasks run in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Subtree {
+    Tasks,
+    /// Commands with `--priority batch`.
+    Batch,
+    /// The tasks of preemptible workloads, which get only the CPU time that nothing else wants.
+    Idle,
+}
 
 /// The systemd that manages the agent's cgroup.
 #[derive(Debug, PartialEq, Eq)]
@@ -52,12 +61,20 @@ impl Manager {
     }
 
     /// Returns a cgroup that holds no process, and in which systemd changes nothing.
-    pub(super) fn subtree(&self, priority: CpuPriority) -> anyhow::Result<PathBuf> {
-        let unit = self.unit(priority);
+    pub(super) fn subtree(&self, subtree: Subtree) -> anyhow::Result<PathBuf> {
+        let unit = self.unit(subtree);
         let folder = self.folder_of(&unit);
         let keeper = folder.join(KEEPER);
         if !keeper.exists() {
-            self.start(&unit).with_context(|| format!("cannot start {}", unit.name))?;
+            // Before version 252, systemd knows no idle weight.
+            let plain = Unit {
+                properties: &["Description=Covey preemptible tasks", "CPUWeight=1"],
+                ..unit
+            };
+            let started = self.start(&unit).or_else(|error| {
+                if subtree == Subtree::Idle { self.start(&plain) } else { Err(error) }
+            });
+            started.with_context(|| format!("cannot start {}", unit.name))?;
         }
         // Each supervisor checks this, since another may have made the folder only a moment ago.
         let procs = fs::read_to_string(folder.join("cgroup.procs"))
@@ -70,18 +87,23 @@ impl Manager {
         Ok(folder)
     }
 
-    fn unit(&self, priority: CpuPriority) -> Unit {
-        match priority {
-            CpuPriority::Production => Unit {
+    fn unit(&self, subtree: Subtree) -> Unit {
+        match subtree {
+            Subtree::Tasks => Unit {
                 name: "covey-tasks.service",
                 slice: if self.user.is_some() { "app.slice" } else { "system.slice" },
                 properties: &["Description=Covey tasks with limits"],
             },
             // A weight counts only among siblings, so this unit is at the top.
-            CpuPriority::Batch => Unit {
+            Subtree::Batch => Unit {
                 name: "covey-batch.service",
                 slice: ROOT_SLICE,
                 properties: &["Description=Covey batch tasks", "CPUWeight=1"],
+            },
+            Subtree::Idle => Unit {
+                name: "covey-idle.service",
+                slice: ROOT_SLICE,
+                properties: &["Description=Covey preemptible tasks", "CPUWeight=idle"],
             },
         }
     }
@@ -133,10 +155,7 @@ mod tests {
 
     fn folders(own: &str, init: &str, uid: u32) -> Option<[PathBuf; 2]> {
         let manager = Manager::find(own.as_ref(), Some(init.as_ref()), uid)?;
-        Some(
-            [CpuPriority::Production, CpuPriority::Batch]
-                .map(|it| manager.folder_of(&manager.unit(it))),
-        )
+        Some([Subtree::Tasks, Subtree::Batch].map(|it| manager.folder_of(&manager.unit(it))))
     }
 
     #[test]

@@ -8,10 +8,10 @@ mod memory;
 pub(crate) mod pam;
 mod process;
 mod readers;
+mod sandbox;
 mod tether;
 mod usage;
 
-pub(super) use self::tether::Tether;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -19,16 +19,21 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::FallocateFlags;
 
-pub(super) use self::cgroup::Cgroups;
-pub(crate) use self::cgroup::can_limit_memory;
+pub(super) use self::cgroup::open_cgroups;
+pub(crate) use self::cgroup::{Cgroups, TaskControls, can_control};
 pub(crate) use self::fork_server::{ForkServer, Forked, serve_forks};
 pub(super) use self::login::{Login, Logins};
 pub(crate) use self::memory::{share_one_heap, trim_heap};
 pub(crate) use self::process::tie_to_parent;
-pub(super) use self::process::{adopt_orphans, descendants, fork, yield_to_others};
+pub(super) use self::process::{
+    adopt_orphans, descendants, fork, yield_memory_and_disk, yield_to_others,
+};
 pub(crate) use self::readers::{has_blocked_reader, has_busy_filter};
+pub(super) use self::sandbox::SandboxEntry;
+pub(crate) use self::sandbox::{Sandbox, SandboxSpec, descriptor_path, open_in_root};
+pub(super) use self::tether::Tether;
 pub(crate) use self::usage::{
-    available_memory_bytes, boot_time_ms, cpu_time_in, kill_tagged, memory_bytes_in,
+    boot_time_ms, cpu_time_in, host_memory, kill_tagged, memory_bytes_in,
 };
 
 pub(super) const OPEN_FILES: &str = "/proc/self/fd";

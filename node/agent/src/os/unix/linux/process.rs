@@ -29,11 +29,15 @@ pub(crate) unsafe fn fork(
 }
 
 /// Makes this process go last for the CPU and the disk, and first when memory runs out.
-#[expect(unsafe_code, reason = "no safe wrapper sets an I/O priority")]
 pub(crate) fn yield_to_others() {
+    _ = process::setpriority_process(None, 19);
+    yield_memory_and_disk();
+}
+
+#[expect(unsafe_code, reason = "no safe wrapper sets an I/O priority")]
+pub(crate) fn yield_memory_and_disk() {
     const THIS_PROCESS: (libc::c_long, libc::c_long) = (1, 0);
     const LOWEST_BEST_EFFORT: libc::c_long = 2 << 13 | 7;
-    _ = process::setpriority_process(None, 19);
     _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     // SAFETY: the call takes three integers, and touches no memory.
     unsafe {

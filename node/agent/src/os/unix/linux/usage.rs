@@ -16,9 +16,16 @@ pub(crate) fn boot_time_ms() -> u64 {
     time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
 }
 
-pub(crate) fn available_memory_bytes() -> u64 {
-    counter(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), "MemAvailable:").unwrap_or(0)
-        * 1024
+pub(crate) struct HostMemory {
+    pub(crate) total_bytes: u64,
+    /// What the kernel could give to programs without swapping.
+    pub(crate) available_bytes: u64,
+}
+
+pub(crate) fn host_memory() -> HostMemory {
+    let text = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let bytes = |name| counter(&text, name).unwrap_or(0) * 1024;
+    HostMemory { total_bytes: bytes("MemTotal:"), available_bytes: bytes("MemAvailable:") }
 }
 
 /// `cgroups` are one task's, of v2 or v1.

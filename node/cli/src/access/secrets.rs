@@ -1,0 +1,93 @@
+//! `covey secret`: the secrets that the master keeps for a user's workloads and commands.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use covey_api::{SecretRequest, SecretRestart, SecretSet};
+use covey_report::plain_text;
+use covey_spec::check_secret_name;
+
+use crate::common::connect::ClientFlags;
+use crate::common::output::{Format, note};
+use crate::common::read_secret;
+use crate::exit::Exit;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum SecretCommand {
+    /// Store a value. A new one restarts the services that use it, in waves
+    #[command(
+        after_help = "Examples:\n  covey secret set DB_PASSWORD password.txt\n  vault read -field=key app | covey secret set API_KEY -"
+    )]
+    Set {
+        /// The variable that tasks get it as
+        name: String,
+        /// The file that has the value, without its last line ending; - is stdin
+        file: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List your secrets, and the workloads that use each. No command shows a value
+    #[command(after_help = "Example:\n  covey secret list")]
+    List(Format),
+    /// Remove a secret that no workload uses
+    #[command(after_help = "Example:\n  covey secret remove DB_PASSWORD")]
+    Remove {
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+pub(crate) async fn secret(flags: &ClientFlags, command: SecretCommand) -> anyhow::Result<Exit> {
+    match command {
+        SecretCommand::Set { name, file, format } => {
+            check_secret_name(&name)?;
+            // The path is not quoted, since it may be a value that was given in its place.
+            let path = if file == Path::new("-") { Path::new("/dev/stdin") } else { &file };
+            let value = read_secret(path)
+                .with_context(|| format!("cannot read the file that has {name}"))?;
+            let set = flags.client()?.set_secret(&name, &SecretRequest { value }).await?;
+            return report(&set, format);
+        }
+        SecretCommand::List(format) => format.table(
+            &flags.client()?.secrets().await?,
+            ["NAME", "VERSION", "UPDATED", "WORKLOADS"],
+            |it| {
+                [
+                    it.name.clone(),
+                    it.version.to_string(),
+                    it.updated.clone(),
+                    it.workloads.join(","),
+                ]
+            },
+        )?,
+        SecretCommand::Remove { name, format } => {
+            check_secret_name(&name)?;
+            format.print(
+                &flags.client()?.remove_secret(&name).await?,
+                format_args!("removed {name}"),
+            )?
+        }
+    }
+    Ok(Exit::Ok)
+}
+
+/// It is a failure if a service goes on with the old value.
+fn report(set: &SecretSet, format: Format) -> anyhow::Result<Exit> {
+    let mut text = format!(
+        "{} {}",
+        set.secret.name,
+        if set.changed { "is stored" } else { "has this value already" }
+    );
+    let mut exit = Exit::Ok;
+    for SecretRestart { workload, version, error } in &set.restarts {
+        text.extend(
+            version.map(|it| format!("\n{workload} is restarting with it, as version {it}")),
+        );
+        if let Some(error) = error {
+            note(plain_text(&format!("covey: {workload} has not been restarted: {error}")));
+            exit = Exit::SomeNotOk;
+        }
+    }
+    format.print(set, text).map(|()| exit)
+}

@@ -1,0 +1,71 @@
+//! Stored secrets.
+
+use super::*;
+
+impl Fleet {
+    #[track_caller]
+    fn set_secret(&self, value: &str) -> Ended {
+        fs::write(self.path("value"), format!("\u{feff}{value}\r\n")).unwrap();
+        let ended = self.covey("secret set WORD value");
+        fs::remove_file(self.path("value")).unwrap();
+        ended
+    }
+}
+
+#[test]
+fn a_service_gets_its_secret_which_is_nowhere_plain_and_rolls_when_it_changes() {
+    let mut fleet = Fleet::start(2);
+    fleet.apply_zones("[zone.far]\nrelays = 'h1'\nhosts = 'h2'");
+    let task = "command = 'echo \"$WORD has ${#WORD}\"; exec sleep 1000'\nsecrets = ['WORD']\nhealth.command = 'echo $WORD; [ ${#WORD} -lt 20 ]'";
+    fleet.deploy("w", "hosts = 'h2'", task).refuses("admin has no secret named WORD");
+    fleet.set_secret("stored-one").exits(0);
+    fleet.covey("deploy w.toml").exits(0);
+    assert_says(&fleet.covey("workload logs w").stdout, "*** has 10");
+    assert_says(&fleet.run(&["shell", "w/0", "--", "echo $WORD"]).exits(0).stdout, "stored-one");
+    assert_says(&fleet.covey("job replay last").stdout, "***");
+
+    assert_says(&fleet.set_secret("stored-one").exits(0).stdout, "has this value already");
+    assert_says(
+        &fleet.set_secret("stored-second").exits(0).stdout,
+        "w is restarting with it, as version 2",
+    );
+    fleet.covey("deploy w.toml").exits(0);
+    assert_eq!(fleet.shown("w", "version healthy"), "2 true");
+    assert_says(&fleet.covey("workload logs w").stdout, "*** has 13");
+    fleet.set_secret("stored-and-far-too-long").exits(0);
+    wait_for("its check to fail", || {
+        fleet.shown("w", "error").contains("and printed: ***").then_some(())
+    });
+
+    fleet.kill_master();
+    fleet.start_master();
+    fleet.covey("secret remove WORD").refuses("the workload w uses WORD");
+    assert_eq!(file_containing(&fleet.path(""), b"stored-", &[]), None);
+    fleet.covey("workload stop w").exits(0);
+    fleet.covey("secret remove WORD").exits(0);
+    assert_eq!(fleet.covey("secret list --json").stdout, "");
+}
+
+#[test]
+fn only_its_owners_work_gets_a_secret_also_on_a_schedule() {
+    let fleet = Fleet::start(1);
+    fleet.add_user("ann", &["--can", "exec,deploy", "--hosts", "h*", "--as", "*"]);
+    fleet.set_secret("scheduled-word").exits(0);
+    fs::write(
+        fleet.path("f.flow"),
+        "exec -a --secret WORD 'echo $WORD has $(echo $WORD | wc -c)'\n",
+    )
+    .unwrap();
+    fleet.run(&["schedule", "add", "s", "--cron", "@yearly", "f.flow"]).exits(0);
+    assert_says(&fleet.covey("schedule run s").exits(0).stdout, "*** has 15");
+    assert_nowhere(&fleet, "scheduled-word", &[]);
+
+    for words in ["run f.flow", "exec -a --secret WORD true", "batch -a --secret WORD -- true"] {
+        fleet
+            .run_as("ann", &Vec::from_iter(words.split(' ')))
+            .refuses("ann has no secret named WORD");
+    }
+    assert_eq!(fleet.run_as("ann", &["secret", "list", "--json"]).exits(0).stdout, "");
+    fleet.covey("secret remove WORD").exits(0);
+    assert_says(&fleet.covey("schedule run s").stderr, "no secret named WORD");
+}
