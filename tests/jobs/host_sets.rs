@@ -176,7 +176,8 @@ fn every_way_of_choosing_hosts_reaches_the_fleet() {
 
     let host = &fleet.run(&["hosts", "-w", "h4", "--json"]).json()[0];
     let expected = serde_json::json!({"host": "h4", "ip": ip(4), "zone": "root", "online": false,
-        "version": env!("CARGO_PKG_VERSION"), "drained": false, "labels": {}, "facts": host["facts"]});
+        "version": env!("CARGO_PKG_VERSION"), "drained": false, "labels": {}, "facts": host["facts"],
+        "capacity": host["capacity"]});
     assert_eq!(*host, expected);
 }
 

@@ -96,6 +96,14 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
             {
                 403
             }
+            // It has no body, and a secret that is not one's own is not there.
+            "/v1/secrets/{name}" => {
+                if method == "PUT" {
+                    415
+                } else {
+                    404
+                }
+            }
             _ if lists.contains(&route) => 200,
             "/v1/job-ids/{reference}" => 404,
             _ if ["{id}", "schedules/", "syncs/", "/ticket"]

@@ -18,7 +18,7 @@ const BOOT: &str = r#"
     mkdir root/dev/pts; mount -t devpts -o newinstance,ptmxmode=666 devpts root/dev/pts; ln -s pts/ptmx root/dev
     mount --bind "$1" root/mnt
     hostname "$2"; printf '127.0.0.1 localhost %s\n' "$2" >root/etc/hosts.new; mv root/etc/hosts.new root/etc/hosts
-    (cd root; rm -rf usr/bin/covey usr/local/bin/covey etc/covey var/lib/covey* root/.config/covey root/.ssh)
+    (cd root; rm -rf usr/bin/covey usr/local/bin/covey etc/covey var/lib/covey var/lib/covey-master root/.config/covey root/.ssh)
     cd root; pivot_root . media; umount -l /media
     exec sh -ec "$3"
 "#;

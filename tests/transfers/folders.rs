@@ -293,8 +293,15 @@ fn a_file_that_was_right_is_checked_again_if_it_is_touched_before_the_commit() {
         describe_folder(&fleet.workdir(1).join("copy")),
         describe_folder(&fleet.path("tree"))
     );
-    let error = push_while(&fleet, &[], || write("wrong")).exits(1).error_of("h1");
-    assert_says(&error, "copy/a was changed on the host during the transfer");
+    // If the write comes before the host has compared the file, the push mends it.
+    let failed = wait_for("a write after the comparison", || {
+        let ended = push_while(&fleet, &[], || write("wrong"));
+        (fs::read(fleet.workdir(1).join("copy/a")).unwrap() != b"right").then_some(ended)
+    });
+    assert_says(
+        &failed.exits(1).error_of("h1"),
+        "copy/a was changed on the host during the transfer",
+    );
 }
 
 #[test]

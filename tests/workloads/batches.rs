@@ -152,3 +152,25 @@ fn small_instances_do_not_starve_a_large_one() {
     fleet.batch("--cpus 4", "true").exits(0);
     assert_says(&fleet.covey("workload stop small").exits(0).stdout, "small is stopped");
 }
+
+#[test]
+fn a_retry_returns_to_its_host_if_no_other_has_room_and_shows_only_its_own_output() {
+    let fleet = Fleet::for_batches(2, &[]);
+    fleet.deploy("full", "hosts = 'h2'", "command = 'exec sleep 1000'\ncpus = 4").exits(0);
+    let task = "command = 'cat $FLEET/input'\ncpus = 1";
+    fleet.deploy("b", "kind = 'batch'\nretries = 1", task).exits(1);
+    fs::write(fleet.path("input"), "mended\n").unwrap();
+    assert_eq!(printed(&fleet.covey("workload retry b --wait").exits(0)), ["mended"]);
+}
+
+#[test]
+fn a_cancelled_flow_has_stopped_its_batch_before_it_cleans_up() {
+    let fleet = Fleet::for_batches(1, &[]);
+    fleet.write_workload("b", "kind = 'batch'", SLEEP, "");
+    fs::write(fleet.path("f.flow"), "deploy b.toml\n").unwrap();
+    let id = fleet.covey("run f.flow --detach").exits(0).stdout;
+    let pid = fleet.pids(1).remove(0);
+    fleet.run(&["job", "cancel", id.trim()]).exits(0);
+    fleet.run(&["job", "watch", id.trim()]).exits(1);
+    assert!(!is_alive(&pid));
+}

@@ -27,7 +27,7 @@ fn a_service_gets_its_secret_which_is_nowhere_plain_and_rolls_when_it_changes() 
     assert_says(&fleet.set_secret("stored-one").exits(0).stdout, "has this value already");
     assert_says(
         &fleet.set_secret("stored-second").exits(0).stdout,
-        "w is restarting with it, as version 2",
+        "w is healthy with it, as version 2",
     );
     fleet.covey("deploy w.toml").exits(0);
     assert_eq!(fleet.shown("w", "version healthy"), "2 true");
@@ -68,4 +68,32 @@ fn only_its_owners_work_gets_a_secret_also_on_a_schedule() {
     assert_eq!(fleet.run_as("ann", &["secret", "list", "--json"]).exits(0).stdout, "");
     fleet.covey("secret remove WORD").exits(0);
     assert_says(&fleet.covey("schedule run s").stderr, "no secret named WORD");
+}
+
+#[test]
+fn a_value_that_breaks_a_service_is_a_failure_and_is_what_its_next_start_gets() {
+    let fleet = Fleet::start(1);
+    fleet.set_secret("right").exits(0);
+    let task = "command = 'echo $COVEY_INDEX $WORD $$ >>$FLEET/starts; [ $WORD = right -o -e $FLEET/lenient ] && exec sleep 1000'\nsecrets = ['WORD']";
+    fleet.write_workload("w", "", task, "within = '5s'");
+    fleet.covey("deploy w.toml").exits(0);
+    let pid = fleet.pids(1).remove(0);
+    assert_says(&fleet.set_secret("wrong").exits(1).stderr, "w has not taken the new value");
+    fleet.wait_to_show("w", "version healthy", "1 true");
+    fs::write(fleet.path("lenient"), "").unwrap();
+    fs::write(fleet.path("starts"), "").unwrap();
+    kill(&pid);
+    fleet.pids(1);
+    assert_says(&fs::read_to_string(fleet.path("starts")).unwrap(), "0 wrong");
+}
+
+#[test]
+fn an_owner_cannot_enter_an_instance_that_has_an_admins_secret() {
+    let fleet = Fleet::start(1);
+    fleet.add_user("ann", &["--can", "shell,deploy", "--hosts", "h*", "--as", "*"]);
+    fleet.write_workload("w", "priority = 'batch'", "command = 'exec sleep 1000'", "");
+    fleet.run_as("ann", &["deploy", "w.toml"]).exits(0);
+    fleet.set_secret("the-admins").exits(0);
+    fleet.deploy("w", "", "command = 'exec sleep 1000'\nsecrets = ['WORD']").exits(0);
+    fleet.run_as("ann", &["shell", "w/0", "--", "true"]).refuses("has secrets of admin's");
 }

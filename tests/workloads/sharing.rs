@@ -129,3 +129,31 @@ fn batch_work_borrows_what_production_leaves_idle_and_is_evicted_when_production
     fleet.wait_to_show("b", "state reason", "running null, pending preempted");
     assert_eq!(fleet.shown("w", "healthy restarts"), "true 0");
 }
+
+#[test]
+fn a_quota_counts_what_is_stopping_and_what_more_retries_would_run_again() {
+    let fleet = Fleet::for_batches(1, &[]);
+    fleet.covey("quota set admin --priority batch --cpus 2").exits(0);
+    fleet.deploy("failed", "kind = 'batch'\nretries = 0", "command = 'false'\ncpus = 2").exits(1);
+    let deaf = "command = \"trap '' TERM; echo x 0 $$ >>$FLEET/starts; exec sleep 1000\"\ncpus = 2\nstop_within = '2m'";
+    fleet.deploy("deaf", "priority = 'batch'", deaf).exits(0);
+    let pid = fleet.pids(1).remove(0);
+    let more_retries =
+        || fleet.deploy("failed", "kind = 'batch'\nretries = 1", "command = 'false'\ncpus = 2");
+    more_retries().refuses("other workloads have 2 CPUs");
+    let stop = fleet.spawn(&["workload", "stop", "deaf"]);
+    fleet.wait_to_show("deaf", "state", "stopping");
+    more_retries().refuses("other workloads have 2 CPUs");
+    kill(&pid);
+    stop.wait().exits(0);
+    more_retries().exits(1);
+}
+
+#[test]
+fn a_reservation_takes_nothing_new_while_it_may_yet_shrink_back() {
+    let fleet = Fleet::for_batches(1, &[]);
+    fleet.deploy("pool", "kind = 'reservation'", "cpus = 1").exits(0);
+    fleet.write_workload("pool", "kind = 'reservation'\ncount = 3", "cpus = 2", "");
+    fleet.covey("deploy pool.toml --detach").exits(0);
+    fleet.batch("--inside pool --cpus 2", "true").refuses("has yet to get its new room");
+}

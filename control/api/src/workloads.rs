@@ -41,6 +41,9 @@ pub struct Deployed {
     /// Whether running instances are replaced.
     pub restarts: bool,
     pub differences: Vec<Difference>,
+    /// No instance of a batch that this change starts has a lower id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_instance: Option<JobId>,
     /// Only a dry run has these.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub placements: Vec<PlannedInstance>,

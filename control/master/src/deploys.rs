@@ -459,6 +459,12 @@ fn reservation_of<'a>(
     let (wanted, held) = (spec.instance.resources(), reservation.spec().instance.resources());
     if reservation.record().is_stopped {
         Err(ApiError::conflict(format!("the reservation {name} is stopped")))
+    } else if reservation.record().update.is_some()
+        && reservation.stable().is_some_and(|it| gives_up_room(reservation.spec(), &it.record.spec))
+    {
+        Err(ApiError::conflict(format!(
+            "the reservation {name} has yet to get its new room; see `covey workload why {name}`"
+        )))
     } else if !wanted.is_within(&held) {
         Err(ApiError::invalid(format!(
             "an instance asks for {wanted}, and {name} holds {held} on each host"

@@ -1,7 +1,7 @@
 //! Dominant resource fairness: room goes to the user whose largest share of any one resource is the least.
 //! Among one user's batches, it goes by the same rule.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use covey_workload::Resources;
 
@@ -22,8 +22,15 @@ pub struct FairShare {
     capacity: Resources,
     /// Oldest first.
     contenders: Vec<Contender>,
-    held_by_user: BTreeMap<String, Resources>,
+    users: BTreeMap<String, User>,
     placed: u32,
+}
+
+#[derive(Default)]
+struct User {
+    held: Resources,
+    /// The share and the place of each of their contenders that waits.
+    waiting: BTreeSet<(u64, usize)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,34 +42,45 @@ pub struct Turn {
 
 impl FairShare {
     pub fn new(capacity: Resources, contenders: Vec<Contender>) -> Self {
-        let mut held_by_user = BTreeMap::<_, Resources>::new();
-        for it in &contenders {
-            held_by_user.entry(it.user.clone()).or_default().add(&it.weight.times(it.running));
+        let mut users = BTreeMap::<_, User>::new();
+        for (place, it) in contenders.iter().enumerate() {
+            let (user, held) =
+                (users.entry(it.user.clone()).or_default(), it.weight.times(it.running));
+            user.held.add(&held);
+            user.waiting.extend((it.waiting > 0).then(|| (share(&held, &capacity), place)));
         }
-        Self { capacity, contenders, held_by_user, placed: 0 }
+        users.retain(|_, user| !user.waiting.is_empty());
+        Self { capacity, contenders, users, placed: 0 }
     }
 
     /// `None` once nothing waits that could fit.
     pub fn next_turn(&self) -> Option<Turn> {
-        let waiting = || self.contenders.iter().enumerate().filter(|(_, it)| it.waiting > 0);
-        // The bits of a number that is not negative sort as the number does.
-        let share = |held: &Resources| held.dominant_share(&self.capacity).to_bits();
-        let (contender, Contender { waiting: count, .. }) = waiting().min_by_key(|(_, it)| {
-            (share(&self.held_by_user[&it.user]), share(&it.weight.times(it.running)))
-        })?;
-        let is_alone = waiting().nth(1).is_none();
+        let first_of =
+            |user: &User| Some((share(&user.held, &self.capacity), *user.waiting.first()?));
+        let (_, (_, contender)) = self.users.values().filter_map(first_of).min()?;
+        let is_alone = self.users.values().flat_map(|it| &it.waiting).nth(1).is_none();
         let most = if is_alone { u32::MAX } else { (self.placed / PLACED_PER_TURN).max(1) };
-        Some(Turn { contender, count: most.min(*count) })
+        Some(Turn { contender, count: most.min(self.contenders[contender].waiting) })
     }
 
     /// A contender that has placed fewer than its turn allowed gets no further turn.
     pub fn note_placed(&mut self, turn: Turn, placed: u32) {
         let it = &mut self.contenders[turn.contender];
+        let user = self.users.entry(it.user.clone()).or_default();
+        let rank =
+            |it: &Contender| (share(&it.weight.times(it.running), &self.capacity), turn.contender);
+        user.waiting.remove(&rank(it));
         it.running += placed;
         it.waiting = if placed < turn.count { 0 } else { it.waiting - placed };
-        self.held_by_user.entry(it.user.clone()).or_default().add(&it.weight.times(placed));
+        user.waiting.extend((it.waiting > 0).then(|| rank(it)));
+        user.held.add(&it.weight.times(placed));
         self.placed += placed;
     }
+}
+
+/// The bits of a number that is not negative sort as the number does.
+fn share(held: &Resources, capacity: &Resources) -> u64 {
+    held.dominant_share(capacity).to_bits()
 }
 
 #[cfg(test)]

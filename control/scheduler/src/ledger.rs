@@ -49,8 +49,8 @@ pub struct FreeRoom(pub [u32; 2]);
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Preemption {
     pub victims: Vec<InstanceId>,
-    /// The room is that of instances which have yet to stop: these victims, or earlier ones.
-    pub must_wait: bool,
+    /// Those that are stopping already, and whose room is needed.
+    pub awaited: Vec<InstanceId>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -169,16 +169,20 @@ impl Ledger {
         let Some(wanted) = claim.seen_by(2).filter(|it| self.views[2].room_for(it).is_err()) else {
             return Preemption::default();
         };
-        let (mut machine, mut candidates) = (self.views[2].clone(), BTreeMap::new());
-        let lower =
-            self.claims.iter().filter(|(_, it)| view_of(it.priority) > view_of(claim.priority));
-        for (&id, other) in lower {
-            match other.seen_by(2) {
-                Some(demand) if other.is_stopping => machine.withdraw(&demand),
-                demand => candidates.extend(demand.map(|it| (id, (other.priority, it)))),
-            }
-        }
-        Preemption { victims: choose_victims(machine, &wanted, candidates), must_wait: true }
+        let lower = |is_stopping: bool| {
+            let lower = self.claims.iter().filter(|(_, it)| {
+                it.is_stopping == is_stopping && view_of(it.priority) > view_of(claim.priority)
+            });
+            BTreeMap::from_iter(
+                lower.filter_map(|(&id, it)| Some((id, (it.priority, it.seen_by(2)?)))),
+            )
+        };
+        let (running, stopping) = (lower(false), lower(true));
+        let (mut later, mut without_victims) = (self.views[2].clone(), self.views[2].clone());
+        stopping.values().for_each(|(_, demand)| later.withdraw(demand));
+        let victims = choose_victims(later, &wanted, running.clone());
+        victims.iter().for_each(|id| without_victims.withdraw(&running[id].1));
+        Preemption { victims, awaited: choose_victims(without_victims, &wanted, stopping) }
     }
 
     pub fn totals(&self) -> Totals {
@@ -298,7 +302,9 @@ mod tests {
         assert_eq!(victims(&ledger, claim(Batch, 2)), [4]);
         ledger.insert(JobId(1), Claim { is_stopping: true, ..claim(Batch, 4) });
         let preemption = ledger.preemption_for(&claim(Production, 3));
-        assert_eq!(preemption, Preemption { victims: Vec::new(), must_wait: true });
+        assert_eq!(preemption, Preemption { victims: Vec::new(), awaited: vec![JobId(1)] });
+        ledger.insert(JobId(2), Claim { is_stopping: true, ..claim(Batch, 1) });
+        assert_eq!(ledger.preemption_for(&claim(Production, 3)).awaited, [JobId(1)]);
     }
 
     #[test]

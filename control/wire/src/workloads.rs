@@ -90,10 +90,12 @@ pub struct Assigned {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PreemptionRole {
-    /// It starts only once the instances of lower bands that are stopping have stopped.
+    /// It starts only once the earlier instances of lower bands that have the other roles have stopped.
     Waits,
     /// It gets TERM at once.
     Victim,
+    /// It was stopping anyway, and a higher band needs its room.
+    Awaited,
 }
 
 /// An instance's goal only ever moves down this list.

@@ -297,6 +297,8 @@ impl Workloads {
                 (instance.stored.assigned.goal, instance.awaited_write) = (assigned.goal, write);
             }
             instance.stored.assigned = Assigned { goal: instance.goal(), ..*assigned };
+            // A revision is sent again when a secret of its has a new value.
+            instance.revision = self.revisions[&assigned.revision].clone();
             instance.is_dropped = false;
         }
         for instance in
@@ -386,8 +388,10 @@ impl Workloads {
 
     fn waits_for_victims(&self, instance: &Instance) -> bool {
         let is_in_the_way = |other: &Instance| {
-            other.goal() == Goal::Stop
-                && other.has_live_tasks()
+            matches!(
+                other.stored.assigned.preemption,
+                Some(PreemptionRole::Victim | PreemptionRole::Awaited)
+            ) && other.has_live_tasks()
                 && other.revision.spec.priority > instance.revision.spec.priority
         };
         let Assigned { id, preemption, .. } = instance.stored.assigned;

@@ -104,6 +104,13 @@ impl Walk<'_> {
             Some(StepAction::Tag { .. }) | None => return,
         };
         if self.is_stopped(key) {
+            let deployed = record
+                .awaited
+                .as_ref()
+                .filter(|_| matches!(start.action, Some(StepAction::Deploy { .. })));
+            if deployed.is_some_and(|it| !self.context.stop_deploy(it)) {
+                return self.wake_at(self.now.plus_ms(BUSY_RETRY_MS));
+            }
             return self.write(key, record.ended(StepStatus::Cancelled, None), |_| ());
         }
         let error = match (

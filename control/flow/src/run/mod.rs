@@ -42,6 +42,10 @@ pub trait FlowContext {
     fn select_hosts(&mut self, start: StepStart) -> Result<ChosenHosts, String>;
     /// Cancels a job. The run may repeat this call until the job has ended.
     fn cancel(&mut self, job: JobId, reason: &str);
+    /// Stops the batch, if that is what a `deploy` step waits for. Returns whether it has stopped; the run repeats this call until then.
+    fn stop_deploy(&mut self, _awaited: &str) -> bool {
+        true
+    }
     /// Starts no more of a job's hosts. The run may repeat this call until the job has ended.
     fn hold(&mut self, job: JobId);
     fn is_revoked(&self, host: HostId) -> bool;

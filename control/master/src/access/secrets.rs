@@ -34,7 +34,7 @@ impl Secrets {
     pub(crate) fn find(&self, owner: &str, name: &str) -> Result<&SecretRecord, ApiError> {
         self.by_owner.get(owner).and_then(|own| own.get(name)).ok_or_else(|| {
             ApiError::not_found(format!(
-                "{owner} has no secret named {name}; store it with `covey secret set`"
+                "{owner} has no secret named {name}; see `covey secret list`"
             ))
         })
     }

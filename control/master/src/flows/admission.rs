@@ -237,7 +237,12 @@ impl<'a> Preflight<'a> {
             )));
         }
         match deploys::parse(request) {
-            Ok(parsed) => deploys::select(env, &self.viewer, &parsed.spec),
+            Ok(parsed) => {
+                env.access
+                    .secrets
+                    .check(self.viewer.caller.name(), parsed.spec.instance.secrets())?;
+                deploys::select(env, &self.viewer, &parsed.spec)
+            }
             Err(_) if outline.has_late_values => Ok(Vec::new()),
             Err(error) => Err(error),
         }

@@ -1,5 +1,8 @@
 //! Starts a flow's steps for the interpreter, each with the rights that the submitter has at that moment.
 
+use crate::store::WorkloadChange;
+use crate::workloads::Workload;
+use covey_api_types::WorkloadState;
 use std::collections::BTreeMap;
 
 use covey_access::danger::MAX_SCRIPT_BYTES;
@@ -73,10 +76,7 @@ impl StepStarter<'_, '_> {
                 Ok(StartResult::Done { note: format!("{reference} has the tag {tag}") })
             }
             StepAction::Deploy { .. } => {
-                let awaited = awaited
-                    .and_then(|it| it.split_once(':'))
-                    .and_then(|(name, version)| Some((name.to_owned(), version.parse().ok()?)));
-                let (name, version) = match awaited {
+                let (name, version) = match awaited.and_then(|it| split_awaited(it)) {
                     Some(awaited) => awaited,
                     None => self.deploy(&caller, action)?,
                 };
@@ -177,6 +177,25 @@ impl FlowContext for StepStarter<'_, '_> {
         !self.env.hosts.registry.is_enrolled(host)
     }
 
+    fn stop_deploy(&mut self, awaited: &str) -> bool {
+        let (Some((name, version)), Ok(caller)) = (split_awaited(awaited), self.caller()) else {
+            return true;
+        };
+        let is_running_batch =
+            |it: &Workload| it.record().current == version && it.state() == WorkloadState::Running;
+        if self.env.workloads.catalog.named(&name).is_some_and(is_running_batch) {
+            let change = WorkloadChange::Stop { name: name.clone() };
+            if let Ok(checked) = deploys::check(self.env, &caller, &change, false) {
+                deploys::apply(self.env, &caller, &change, checked);
+            }
+        }
+        self.env
+            .workloads
+            .catalog
+            .named(&name)
+            .is_none_or(|it| !it.record().is_stopped || !it.has_stopping_instances())
+    }
+
     fn hold(&mut self, job: JobId) {
         self.env.jobs.hold(self.env.cx, self.env.hosts, job);
     }
@@ -188,6 +207,12 @@ impl FlowContext for StepStarter<'_, '_> {
             _ = jobs.cancel(cx, hosts, job, StopReason::cancelled(Reason::Cancelled, reason));
         }
     }
+}
+
+/// Reads a workload's name and version, as a `deploy` step that waits has them.
+fn split_awaited(awaited: &str) -> Option<(String, u32)> {
+    let (name, version) = awaited.split_once(':')?;
+    Some((name.into(), version.parse().ok()?))
 }
 
 /// What a step's first event tells of the way in which its job was taken in.

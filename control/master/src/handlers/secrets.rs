@@ -42,7 +42,7 @@ pub(super) fn set(
     let mut restarts = Vec::new();
     if changed {
         cx.audit(owner, AuditAction::Change, None, &format!("set the secret {name}"));
-        state.workloads.handle_secret_changed(owner, &name);
+        state.workloads.handle_secret_changed(cx, owner, &name);
         for mut change in changes {
             if let WorkloadChange::Version(new) = &mut change {
                 new.cause = format!("a new value of the secret {name}");

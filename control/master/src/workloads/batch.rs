@@ -1,5 +1,6 @@
 //! How each index of a batch stands. It all follows from the stored instances, so a new leader works it out again.
 
+use covey_workload::WorkloadSpec;
 use std::collections::{BTreeMap, BTreeSet};
 
 use covey_api_types::{BatchProgress, FailureGroup};
@@ -32,6 +33,8 @@ pub(super) struct Batch {
     pub(super) held_at: MonoTime,
     /// When it last got room.
     pub(super) served_at: MonoTime,
+    /// Since when its turns in the queue have found no room.
+    pub(super) short_since: Option<MonoTime>,
 }
 
 pub(super) enum Phase {
@@ -100,16 +103,16 @@ impl Batch {
     }
 
     /// How many indices would be left to run by a version of the same revision.
-    pub(super) fn open_after(&self, count: u32, reruns: Option<Reruns>) -> u32 {
-        let reopened = match reruns {
-            Some(Reruns::Failed) => self.failed.range(..count).count(),
-            Some(Reruns::Index(index)) => self.is_concluded(index).into(),
-            None => 0,
+    pub(super) fn open_after(&self, spec: &WorkloadSpec, reruns: Option<Reruns>) -> u32 {
+        let stays_finished = |&&index: &&u32| reruns != Some(Reruns::Index(index));
+        let stays_failed = |index: &&u32| {
+            stays_finished(index)
+                && reruns != Some(Reruns::Failed)
+                && self.setbacks_of(**index).failures > spec.retries
         };
-        count.saturating_sub(
-            (self.finished.range(..count).count() + self.failed.range(..count).count())
-                .saturating_sub(reopened) as u32,
-        )
+        let finished = self.finished.range(..spec.count).filter(stays_finished);
+        let failed = self.failed.range(..spec.count).map(|(index, _)| index).filter(stays_failed);
+        spec.count - (finished.count() + failed.count()) as u32
     }
 
     pub(super) fn note_whether_over(&mut self, is_over: bool) {

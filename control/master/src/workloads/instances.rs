@@ -108,6 +108,17 @@ impl Instance {
         self.has_ended() && self.record.status.state == state
     }
 
+    /// Its host has been given up, and may never report its end.
+    pub(super) fn is_lost(&self) -> bool {
+        !self.is_active()
+            && self
+                .record
+                .status
+                .cause
+                .as_ref()
+                .is_some_and(|it| it.reason == InstanceReason::HostLost)
+    }
+
     /// Why it is not healthy, or why it or one of its tasks has ended.
     pub(super) fn cause(&self) -> Option<Cause> {
         let InstanceRecord { preemption, status, .. } = &self.record;
@@ -275,8 +286,15 @@ impl Instances {
         shape: Arc<Shape>,
     ) {
         let (host, claim) = (record.host, self.claim_of(&record, &shape));
-        let Preemption { mut victims, must_wait } =
+        let Preemption { mut victims, awaited } =
             self.ledger(host).map(|it| it.preemption_for(&claim)).unwrap_or_default();
+        let must_wait = !victims.is_empty() || !awaited.is_empty();
+        for key in Vec::from_iter(awaited.into_iter().filter_map(|id| self.find_on(host, id))) {
+            self.update(cx, hosts, key, |it| {
+                let victim = it.preemption.filter(|&role| role == PreemptionRole::Victim);
+                it.preemption = victim.or(Some(PreemptionRole::Awaited));
+            });
+        }
         if must_wait && cx.defect.is(Defect::PreemptsAnyBand) {
             victims.extend(self.on(host).next().map(|it| it.record.id));
         }

@@ -38,6 +38,7 @@ mod update;
 mod usage;
 mod workload;
 
+use self::instances::Shape;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -240,6 +241,12 @@ impl Workloads {
                 "{name}/{index} is not running; see `covey workload show {name}`"
             ))
         })?;
+        let Shape { deployer, spec, .. } = &*instance.shape;
+        if !spec.secrets().is_empty() && !caller.owns(deployer) {
+            return Err(ApiError::forbidden(format!(
+                "{name}/{index} has secrets of {deployer}'s, who has deployed it"
+            )));
+        }
         let tasks = Vec::from_iter(instance.shape.spec.tasks.keys().map(String::as_str));
         let number =
             tasks.iter().position(|&it| task.is_none_or(|task| it == task)).ok_or_else(|| {
@@ -326,6 +333,8 @@ impl Workloads {
                 !it.record.is_stopped && it.current().record.revision != record.revision
             }),
             differences: differences(known.map(Workload::spec), &new.spec),
+            first_instance: (changed && is_shown.is_none() && new.spec.kind == Kind::Batch)
+                .then(|| cx.next_job_id()),
             ..Deployed::default()
         };
         let version = Version::new(record);
@@ -334,7 +343,7 @@ impl Workloads {
                 known.filter(|it| it.current().record.revision == version.record.revision);
             let count = match (new.spec.kind, goes_on.and_then(|it| it.batch.as_ref())) {
                 (Kind::System, _) => hosts as u32,
-                (_, Some(batch)) => batch.open_after(new.spec.count, new.reruns),
+                (_, Some(batch)) => batch.open_after(&new.spec, new.reruns),
                 (_, None) => new.spec.count,
             };
             let deployer = view.access.users.named(&version.record.deployer)?;
@@ -533,11 +542,19 @@ impl Workloads {
         self.pass_on_news(cx, view);
     }
 
-    /// Instances that start from now on get the new value.
-    pub(crate) fn handle_secret_changed(&mut self, owner: &str, name: &String) {
-        for version in self.catalog.using_secret(owner, name).flat_map(Workload::wanted_versions) {
-            self.assignments.resend(version.record.revision);
+    /// Tasks that start from now on get the new value, also in instances that run already.
+    pub(crate) fn handle_secret_changed(&mut self, cx: &mut Context, owner: &str, name: &String) {
+        let mut revisions = BTreeSet::new();
+        for workload in self.catalog.using_secret(owner, name) {
+            revisions.extend(workload.wanted_versions().map(|it| it.record.revision));
+            let active = self.fleet.instances.of(workload.record.id).filter(|it| it.is_active());
+            let (own, hosts): (BTreeSet<_>, BTreeSet<_>) =
+                active.map(|it| (it.record.revision, it.record.host)).unzip();
+            revisions.extend(own);
+            self.fleet.instances.news.hosts.extend(hosts);
         }
+        revisions.into_iter().for_each(|revision| self.assignments.resend(revision));
+        cx.wake_within(Timer::Assignments, 0);
     }
 
     pub(crate) fn handle_drain_ended(&mut self, cx: &mut Context, view: WorkloadView) {

@@ -23,6 +23,9 @@ const HOLD_ANOTHER_MS: u64 = 30_000;
 /// A batch holds at most this fraction of the hosts that it could use, and at least one.
 const HOSTS_PER_HOLD: usize = 4;
 
+/// A retry goes back to the host of its failure if the batch has had no room elsewhere for this long.
+const AVOID_HOST_MS: u64 = 5000;
+
 pub(super) struct Queue<'a> {
     pub(super) cx: &'a mut Context,
     pub(super) view: WorkloadView<'a>,
@@ -38,6 +41,13 @@ impl Queue<'_> {
             FairShare::new(self.fleet.instances.offered().clone(), contenders.collect());
         // Each batch that has found no room, with how many placements had been made by then.
         let (mut given, mut unserved) = (Vec::new(), Vec::new());
+        let holds = |id: &WorkloadId| {
+            self.catalog
+                .get(*id)
+                .and_then(|it| it.batch.as_ref())
+                .is_some_and(|it| !it.held.is_empty())
+        };
+        let mut holders = Vec::from_iter(batches.iter().copied().filter(holds));
         while let Some(mut turn) = round.next_turn() {
             if given.len() >= MAX_PLACEMENTS {
                 return true;
@@ -45,7 +55,7 @@ impl Queue<'_> {
             turn.count = turn.count.min(MAX_PLACEMENTS as u32);
             let id = batches[turn.contender];
             let hosts =
-                self.place(id, turn.count as usize, &held_by_others(self.catalog, batches, id));
+                self.place(id, turn.count as usize, &held_by_others(self.catalog, &holders, id));
             round.note_placed(turn, hosts.len() as u32);
             unserved.extend(hosts.is_empty().then_some((id, given.len())));
             given.extend(hosts);
@@ -54,7 +64,10 @@ impl Queue<'_> {
             self.catalog.get(id).and_then(|it| Some(it.batch.as_ref()?.served_at))
         });
         for (id, before) in unserved {
-            self.renew_holds(id, &given[before..], &held_by_others(self.catalog, batches, id));
+            let barred = held_by_others(self.catalog, &holders, id);
+            if self.renew_holds(id, &given[before..], &barred) && !holders.contains(&id) {
+                holders.push(id);
+            }
         }
         false
     }
@@ -67,7 +80,9 @@ impl Queue<'_> {
         let placer = Placer::new(self.view, self.cx.now, &version, &pool, workload);
         let Some(batch) = &mut workload.batch else { return Vec::new() };
         let (mut placed, mut avoided) = (Vec::new(), barred.clone());
-        // A host that only retries of its own failures were offered is left out of a second choice.
+        let now = self.cx.now.steady;
+        let has_waited = batch.short_since.is_some_and(|since| now >= since.plus_ms(AVOID_HOST_MS));
+        // A chosen host may be one on which all the waiting indices have failed. The second pass chooses without it.
         for _ in 0..2 {
             let siblings = Vec::from_iter(batch.running.values().copied());
             let instances = &mut self.fleet.instances;
@@ -81,9 +96,9 @@ impl Queue<'_> {
             let avoided_before = avoided.len();
             for host in chosen {
                 let index = next_index(batch, host).or_else(|| {
-                    let is_only_host =
-                        placer.future_hosts(instances).all(|(other, _)| other == host);
-                    batch.retrying.keys().next().copied().filter(|_| is_only_host)
+                    let may_return = placer.future_hosts(instances).nth(1).is_none()
+                        || (has_waited && batch.running.values().all(|&other| other == host));
+                    batch.retrying.keys().next().copied().filter(|_| may_return)
                 });
                 let Some(index) = index else {
                     avoided.insert(host);
@@ -112,6 +127,7 @@ impl Queue<'_> {
                 break;
             }
         }
+        batch.short_since = placed.is_empty().then(|| batch.short_since.unwrap_or(now));
         if !placed.is_empty() {
             (batch.held, batch.served_at) = (BTreeSet::new(), self.cx.now.steady);
         }
@@ -119,16 +135,21 @@ impl Queue<'_> {
         placed
     }
 
-    /// `given_since` has the hosts that other batches have been given after this one found no room.
-    fn renew_holds(&mut self, id: WorkloadId, given_since: &[HostId], barred: &BTreeSet<HostId>) {
-        let Some(workload) = self.catalog.get_mut(id) else { return };
+    /// `given_since` has the hosts that other batches have been given after this one found no room. Returns whether it holds any.
+    fn renew_holds(
+        &mut self,
+        id: WorkloadId,
+        given_since: &[HostId],
+        barred: &BTreeSet<HostId>,
+    ) -> bool {
+        let Some(workload) = self.catalog.get_mut(id) else { return false };
         if given_since.is_empty() && workload.batch.as_ref().is_none_or(|it| it.held.is_empty()) {
-            return;
+            return false;
         }
         let (version, now) = (workload.current().clone(), self.cx.now);
         let pool = self.fleet.considered_pool(self.view, &version);
         let placer = Placer::new(self.view, now, &version, &pool, workload);
-        let Some(batch) = &mut workload.batch else { return };
+        let Some(batch) = &mut workload.batch else { return false };
         let future = BTreeMap::from_iter(placer.future_hosts(&self.fleet.instances));
         batch.held.retain(|host| future.contains_key(host));
         let was_passed = given_since.iter().any(|host| future.contains_key(host));
@@ -145,6 +166,7 @@ impl Queue<'_> {
             batch.held.extend(nearest.map(|(&host, _)| host));
             batch.held_at = now.steady;
         }
+        !batch.held.is_empty()
     }
 }
 

@@ -1,6 +1,9 @@
 //! What workloads count against their deployers' quotas, and whether a new version may be admitted.
 //!
 //! A workload counts as all its instances' requests, placed or not, so nothing that has been admitted can pass a quota later.
+//! Instances that it no longer wants, such as those of an older version, count until they have ended.
+
+use std::cell::LazyCell;
 
 use covey_access::Ability;
 use covey_api_types::QuotaInfo;
@@ -8,7 +11,7 @@ use covey_types::format_size;
 use covey_workload::{Kind, Load, Priority, WorkloadSpec};
 
 use super::catalog::Catalog;
-use super::instances::Instances;
+use super::instances::{Instances, Shape};
 use super::usage::amounts;
 use super::{Version, Workload};
 use crate::error::ApiError;
@@ -73,12 +76,14 @@ impl Account<'_> {
         count: u32,
     ) -> Result<(), ApiError> {
         let (spec, user, band) = (&new.record.spec, &self.user.name, self.band);
-        let Some(each) = self.size_of(new) else { return Ok(()) };
-        let is_in_band =
-            known.is_some_and(|it| it.wanted_versions().any(|it| self.size_of(it).is_some()));
+        let Some(each) = self.size_of(&new.shape) else { return Ok(()) };
+        let is_in_band = known
+            .is_some_and(|it| it.wanted_versions().any(|it| self.size_of(&it.shape).is_some()));
         let before = known.map(|it| self.charge_of(it)).unwrap_or_default();
         let old = known.and_then(|it| self.fallback_of(it, spec)).unwrap_or_default();
-        let after = together(Charge { each, count }, old);
+        let wanted = [Charge { each, count }, old];
+        let left_over = known.map(|it| self.left_over(it, wanted, spec.count)).unwrap_or_default();
+        let after = together(wanted).zip(left_over, u64::saturating_add);
         let Some(limit) = self.limit() else {
             if is_in_band
                 && after.zip(before, u64::max) == before
@@ -93,7 +98,7 @@ impl Account<'_> {
                 format_size(after.memory_bytes)
             )));
         };
-        let others = self.requested().zip(before, u64::saturating_sub);
+        let others = LazyCell::new(|| self.requested().zip(before, u64::saturating_sub));
         for Resource { key, limit: most, amount, words } in RESOURCES {
             let Some(most) = most(limit) else { continue };
             let is_new = known.is_none_or(|it| it.spec().instance != spec.instance);
@@ -105,12 +110,13 @@ impl Account<'_> {
                     words(most)
                 )));
             }
-            if amount(after) > amount(before) && amount(others).saturating_add(amount(after)) > most
+            if amount(after) > amount(before)
+                && amount(*others).saturating_add(amount(after)) > most
             {
                 return Err(ApiError::over_quota(format!(
                     "{user}'s quota for {band} is {}; other workloads have {}, and {} asks for {}",
                     words(most),
-                    words(amount(others)),
+                    words(amount(*others)),
                     spec.name,
                     words(amount(after))
                 )));
@@ -121,7 +127,7 @@ impl Account<'_> {
 
     /// How many more instances of this version the quota has room for.
     pub(super) fn room_for(&self, version: &Version) -> u32 {
-        match (self.size_of(version), self.limit()) {
+        match (self.size_of(&version.shape), self.limit()) {
             (None, _) | (_, Some(QuotaRecord { millicpus: None, memory_bytes: None })) => u32::MAX,
             (Some(_), None) => 0,
             (Some(each), Some(QuotaRecord { millicpus, memory_bytes })) => {
@@ -147,7 +153,7 @@ impl Account<'_> {
     }
 
     /// What an instance of this version counts as, if it is in this account. A reservation has paid for what is inside it.
-    fn size_of(&self, Version { shape, .. }: &Version) -> Option<Load> {
+    fn size_of(&self, shape: &Shape) -> Option<Load> {
         let is_ours = shape.deployer == self.user.name
             && shape.spec.priority == self.band
             && shape.spec.inside.is_none();
@@ -156,7 +162,7 @@ impl Account<'_> {
 
     fn charge_of(&self, workload: &Workload) -> Load {
         let charge = |version: &Version| {
-            let each = self.size_of(version)?;
+            let each = self.size_of(&version.shape)?;
             let count = match &workload.batch {
                 Some(batch) => version.record.spec.count.saturating_sub(batch.concluded()),
                 None => self.count_of(workload, &version.record.spec, workload.record.scaled_to),
@@ -164,7 +170,37 @@ impl Account<'_> {
             Some(Charge { each, count })
         };
         let mut charges = workload.wanted_versions().filter_map(charge);
-        together(charges.next().unwrap_or_default(), charges.next().unwrap_or_default())
+        let wanted = [(); 2].map(|()| charges.next().unwrap_or_default());
+        together(wanted)
+            .zip(self.left_over(workload, wanted, workload.count()), u64::saturating_add)
+    }
+
+    /// What a workload's instances still have beyond what is `wanted` of the indices below `count`.
+    /// An index may have one instance more for nothing, which is on its way to replace another.
+    fn left_over(&self, workload: &Workload, wanted: [Charge; 2], count: u32) -> Load {
+        if workload.versions().all(|it| self.size_of(&it.shape).is_none()) {
+            return Load::default();
+        }
+        let live =
+            self.instances.of(workload.record.id).filter(|it| !it.has_ended() && !it.is_lost());
+        let live =
+            Vec::from_iter(live.filter_map(|it| Some((it.record.index, self.size_of(&it.shape)?))));
+        let most = |one: Load, other| one.zip(other, u64::max);
+        let beyond = |at_index: &[(u32, Load)]| {
+            let (index, sizes) = (at_index[0].0, at_index.iter().map(|it| it.1));
+            let is_paid = |charge: &&Charge| match workload.spec().kind {
+                Kind::Service | Kind::Reservation => index < charge.count,
+                Kind::Batch => index < count,
+                Kind::System => {
+                    self.instances.at(workload.record.id, index).any(|it| it.is_active())
+                }
+            };
+            let paid = wanted.iter().filter(is_paid).map(|it| it.each).fold(Load::default(), most);
+            let largest = sizes.clone().fold(Load::default(), most);
+            most(largest, sizes.sum::<Load>().zip(largest, u64::saturating_sub))
+                .zip(paid, u64::saturating_sub)
+        };
+        live.chunk_by(|one, other| one.0 == other.0).map(beyond).sum()
     }
 
     /// The version that may run beside a new one, or come back in its place.
@@ -173,7 +209,7 @@ impl Account<'_> {
         let old = workload.wanted_versions().last().filter(|_| workload.batch.is_none())?;
         let spec = Some(&old.record.spec).filter(|it| it.instance != new.instance)?;
         Some(Charge {
-            each: self.size_of(old)?,
+            each: self.size_of(&old.shape)?,
             count: self.count_of(workload, spec, is_scale.then_some(new.count)),
         })
     }
@@ -190,7 +226,7 @@ impl Account<'_> {
 }
 
 /// During an update, each index may have either version.
-fn together(one: Charge, other: Charge) -> Load {
+fn together([one, other]: [Charge; 2]) -> Load {
     let times =
         |each: Load, count: u32| each.zip(each, |amount, _| amount.saturating_mul(count.into()));
     let (shared, longer) =

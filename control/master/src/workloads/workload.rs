@@ -225,6 +225,11 @@ impl Workload {
         }
     }
 
+    /// Whether an instance on an online host has yet to stop.
+    pub(crate) fn has_stopping_instances(&self) -> bool {
+        self.standing.stopping > 0
+    }
+
     pub(crate) fn state(&self) -> WorkloadState {
         let is_whole = self.standing.unavailable == 0
             && (self.spec().kind != Kind::System || !self.serving.is_empty());
@@ -269,7 +274,10 @@ impl Workload {
             (Some(what), _) => Some(format!("it waits for {what}")),
             (None, _)
                 if self.standing.pending > 0
-                    && self.batch.as_ref().is_some_and(|it| it.running.is_empty()) =>
+                    && self
+                        .batch
+                        .as_ref()
+                        .is_some_and(|it| it.running.is_empty() && it.short_since.is_some()) =>
             {
                 Some(format!("it waits for room; see `covey workload why {name}`"))
             }

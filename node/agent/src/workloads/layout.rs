@@ -7,6 +7,8 @@ use covey_workload::InstanceId;
 
 /// No other user can enter an agent's data folder, so their instances' folders are here.
 pub(super) const OTHER_USERS_FOLDER: &str = "/var/lib/covey-instances";
+/// Where a master on the same host has its data, if it has been installed as a service.
+pub(super) const MASTERS_FOLDER: &str = "/var/lib/covey-master";
 
 #[derive(Clone)]
 pub(super) struct Layout {

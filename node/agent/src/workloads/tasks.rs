@@ -1,5 +1,6 @@
 //! The agent's side of the supervisors of workloads' tasks.
 
+use super::layout::MASTERS_FOLDER;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::sync::{Arc, Mutex};
@@ -110,7 +111,11 @@ impl Tasks {
                     ports,
                     folder,
                     root: root.map(|id| self.layout.roots().join(id.to_string())),
-                    hidden: vec![self.layout.data.clone(), OTHER_USERS_FOLDER.into()],
+                    hidden: vec![
+                        self.layout.data.clone(),
+                        OTHER_USERS_FOLDER.into(),
+                        MASTERS_FOLDER.into(),
+                    ],
                     log,
                     log_bytes: self.log_bytes,
                     lease_until_ms,

@@ -1,5 +1,6 @@
 //! `covey secret`: the secrets that the master keeps for a user's workloads and commands.
 
+use crate::workload::follow_update;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -23,6 +24,9 @@ pub(crate) enum SecretCommand {
         name: String,
         /// The file that has the value, without its last line ending; - is stdin
         file: PathBuf,
+        /// Do not wait until the services are healthy with the new value
+        #[arg(long)]
+        detach: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -40,14 +44,25 @@ pub(crate) enum SecretCommand {
 
 pub(crate) async fn secret(flags: &ClientFlags, command: SecretCommand) -> anyhow::Result<Exit> {
     match command {
-        SecretCommand::Set { name, file, format } => {
+        SecretCommand::Set { name, file, detach, format } => {
             check_secret_name(&name)?;
             // The path is not quoted, since it may be a value that was given in its place.
             let path = if file == Path::new("-") { Path::new("/dev/stdin") } else { &file };
             let value = read_secret(path)
                 .with_context(|| format!("cannot read the file that has {name}"))?;
-            let set = flags.client()?.set_secret(&name, &SecretRequest { value }).await?;
-            return report(&set, format);
+            let client = flags.client()?;
+            let mut set = client.set_secret(&name, &SecretRequest { value }).await?;
+            for SecretRestart { workload, version, error } in
+                set.restarts.iter_mut().filter(|_| !detach)
+            {
+                let Some(version) = *version else { continue };
+                if !format.json {
+                    note(format_args!("{workload}: version {version}"));
+                }
+                let verdict = follow_update(flags, &client, workload, version).await;
+                *error = verdict.unwrap_or_else(|error| Err(error.to_string())).err();
+            }
+            return report(&set, detach, format);
         }
         SecretCommand::List(format) => format.table(
             &flags.client()?.secrets().await?,
@@ -73,7 +88,7 @@ pub(crate) async fn secret(flags: &ClientFlags, command: SecretCommand) -> anyho
 }
 
 /// It is a failure if a service goes on with the old value.
-fn report(set: &SecretSet, format: Format) -> anyhow::Result<Exit> {
+fn report(set: &SecretSet, is_detached: bool, format: Format) -> anyhow::Result<Exit> {
     let mut text = format!(
         "{} {}",
         set.secret.name,
@@ -81,11 +96,14 @@ fn report(set: &SecretSet, format: Format) -> anyhow::Result<Exit> {
     );
     let mut exit = Exit::Ok;
     for SecretRestart { workload, version, error } in &set.restarts {
-        text.extend(
-            version.map(|it| format!("\n{workload} is restarting with it, as version {it}")),
-        );
-        if let Some(error) = error {
-            note(plain_text(&format!("covey: {workload} has not been restarted: {error}")));
+        if let (Some(version), None) = (version, error) {
+            let how = if is_detached { "is restarting" } else { "is healthy" };
+            text += &format!("\n{workload} {how} with it, as version {version}");
+        } else if let Some(error) = error {
+            note(format_args!(
+                "covey: {workload} has not taken the new value, which its tasks get at their next start:"
+            ));
+            error.lines().for_each(|line| note(plain_text(&format!("  {line}"))));
             exit = Exit::SomeNotOk;
         }
     }

@@ -64,8 +64,8 @@ pub(crate) struct BatchArgs {
     /// monitoring, production, batch or best-effort [default: batch]
     #[arg(long, value_name = "P")]
     priority: Option<Priority>,
-    /// Run within this reservation
-    #[arg(long, value_name = "NAME")]
+    /// Run within this reservation, and in its band
+    #[arg(long, value_name = "NAME", conflicts_with = "priority")]
     inside: Option<String>,
     /// With none, the command can do all that its user can [default: sandbox]
     #[arg(long, value_parser = ["sandbox", "none"])]

@@ -1,5 +1,6 @@
 //! Prints a batch's output as it comes, under a bar that shows how far the batch has got.
 
+use covey_api::Deployed;
 use std::collections::HashMap;
 use std::io::IsTerminal;
 use std::time::Instant;
@@ -49,7 +50,7 @@ impl Drop for BatchBar {
 pub(super) async fn print_output(
     flags: &ClientFlags,
     client: &Client,
-    name: &str,
+    Deployed { name, first_instance, .. }: &Deployed,
     bar: &BatchBar,
     format: Format,
 ) -> anyhow::Result<Result<(), ClientError>> {
@@ -67,7 +68,9 @@ pub(super) async fn print_output(
             let mut lines = LogLines::new(client.workload_logs(name, None, None, true).await?);
             lost_at = None;
             while let Some(entries) = lines.next().await? {
-                entries.iter().try_for_each(&mut print)?;
+                let is_new =
+                    |it: &&LogLine| first_instance.is_none_or(|first| it.instance >= first);
+                entries.iter().filter(is_new).try_for_each(&mut print)?;
             }
             anyhow::Ok(())
         };

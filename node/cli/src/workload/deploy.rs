@@ -113,7 +113,7 @@ pub(super) async fn report(
             && (changed
                 || client.workload(name).await.is_ok_and(|it| it.verdict(version).is_none()));
         if has_output_to_come {
-            print_output(flags, client, name, &bar, format).await
+            print_output(flags, client, deployed, &bar, format).await
         } else {
             Ok(Ok(()))
         }
@@ -144,6 +144,18 @@ pub(super) async fn report(
         }
         Err(error) => Ok(explain_loss(&error)),
     }
+}
+
+/// Waits until a service is healthy at this version, or until that has failed.
+pub(crate) async fn follow_update(
+    flags: &ClientFlags,
+    client: &Client,
+    name: &str,
+    version: u32,
+) -> Result<Result<(), String>, ClientError> {
+    let deployed = Deployed { name: name.into(), version, ..Deployed::default() };
+    let (bar, format) = (BatchBar::new(false), Format { json: true });
+    Ok(wait_for_verdict(flags, client, &deployed, &bar, format).await?.1)
 }
 
 /// Says how far the change has got meanwhile.
@@ -216,6 +228,7 @@ fn show_plan(deployed: &Deployed, format: Format) -> anyhow::Result<()> {
     let Deployed {
         name,
         kind: _,
+        first_instance: _,
         version,
         changed,
         restarts,

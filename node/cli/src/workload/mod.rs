@@ -14,7 +14,7 @@ use covey_report::plain_text;
 use covey_workload::{Ports, check_label as name_of};
 
 pub(crate) use self::batch::{BatchArgs, batch};
-pub(crate) use self::deploy::{DeployArgs, deploy};
+pub(crate) use self::deploy::{DeployArgs, deploy, follow_update};
 pub(crate) use self::endpoints::{EndpointsArgs, endpoints};
 use crate::common::connect::ClientFlags;
 use crate::common::output::{self, Format, note};
