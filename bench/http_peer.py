@@ -1,6 +1,6 @@
 """A service's clients.
 
-`kill PID IP PORT` times its return, `load WATCH...` asks until EOF, and `p99 IP PORT` measures that.
+`kill PID IP PORT` times its return, `load WATCH...` asks until EOF, and `p99 IP PORT` times it.
 """
 
 import json
@@ -14,7 +14,6 @@ import threading
 import time
 from collections import Counter
 from statistics import quantiles
-
 
 Address = tuple[str, int]
 CLIENTS = 4
@@ -38,7 +37,7 @@ def time_return(pid: int, address: Address) -> float:
 
 
 def p99_ms(address: Address) -> float:
-    """Each of 1,000 requests is timed from when it was due, so a stall counts against all it delays."""
+    """Each request is timed from when it was due, so a stall counts against all that it delays."""
     began, delays = time.monotonic(), []
     for number in range(1000):
         due = began + number / 100

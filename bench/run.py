@@ -21,7 +21,7 @@ from masters import election, restart, soak
 from processor import Load
 from reports import history, search, stats
 from services import cold, packing, placements, serving, start
-from sharing import batches, latency, lending, preemption, rises, sandbox
+from sharing import batches, lending, neighbours, preemption, rises, sandbox
 from simulations import faults, million, simulated, staggered, zoned
 from syncs import inserted, unchanged
 from terminals import shell
@@ -156,7 +156,7 @@ def main() -> int:
     backups = (archive, dump, piped, long_dump, verify, collect)
     artifacts, builds = (artifact, roomy_artifact, switch, idle, registry), (beside, master)
     services = (start, cold, serving, placements, packing)
-    sharing = (latency, rises, preemption, batches, sandbox, lending)
+    sharing = (neighbours, rises, preemption, batches, sandbox, lending)
     groups = (pushes, transfers, backups, artifacts, services, sharing, commands, zones, masters)
     cases = {case.__name__: case for group in (*groups, simulations, builds) for case in group}
     parser = argparse.ArgumentParser(description=__doc__)

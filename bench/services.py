@@ -57,7 +57,7 @@ def time_marks(lab: Lab, count: int, submit: Callable[[str], object]) -> float:
     marks = lab.folder / "marks"
     marks.mkdir(mode=0o777)
     began = time.monotonic()
-    submit(f": >{marks}/$$; exec sleep 100000")
+    submit(f": >{marks}/$COVEY_INDEX$NOMAD_ALLOC_INDEX; exec sleep 100000")
     wait_for("the tasks", lambda: len(os.listdir(marks)) >= count, seconds=900)
     seconds = time.monotonic() - began
     shutil.rmtree(marks)

@@ -71,7 +71,7 @@ def background_batch(fleet: Fleet, count: int, script: str, *flags: str) -> Iter
         remove(fleet, "filler")
 
 
-def latency(runs: int) -> list[Figure]:
+def neighbours(runs: int) -> list[Figure]:
     """The p99 of Python's web server at 100 requests a second, with four busy loops to a core"""
     loops = 4 * CORES
     with open_lab(1, 0) as lab:

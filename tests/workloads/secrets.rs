@@ -32,7 +32,9 @@ fn a_service_gets_its_secret_which_is_nowhere_plain_and_rolls_when_it_changes() 
     fleet.covey("deploy w.toml").exits(0);
     assert_eq!(fleet.shown("w", "version healthy"), "2 true");
     assert_says(&fleet.covey("workload logs w").stdout, "*** has 13");
-    fleet.set_secret("stored-and-far-too-long").exits(0);
+    fs::write(fleet.path("long"), "stored-and-far-too-long").unwrap();
+    fleet.covey("secret set WORD long --detach").exits(0);
+    fs::remove_file(fleet.path("long")).unwrap();
     wait_for("its check to fail", || {
         fleet.shown("w", "error").contains("and printed: ***").then_some(())
     });
