@@ -13,7 +13,10 @@ use crate::support::*;
 fn keepers_of(fleet: &Fleet, reference: &str) -> Vec<String> {
     let shown =
         fleet.covey(&format!("artifact show {reference} --json")).json().pop().unwrap_or_default();
-    serde_json::from_value(shown["keepers"].clone()).unwrap_or_default()
+    let mut keepers: Vec<String> =
+        serde_json::from_value(shown["keepers"].clone()).unwrap_or_default();
+    keepers.sort();
+    keepers
 }
 
 /// The packs in a daemon's data folder, largest first.

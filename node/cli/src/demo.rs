@@ -25,6 +25,7 @@ count = 3
 [task.greeter]
 command = 'echo {greeting} from $COVEY_HOST; touch ready; exec sleep 86400'
 health = { command = "test -e ready" }
+isolation = "none"  # so that it also runs in a container, where no sandbox can be made
 
 [update]
 healthy_for = "200ms"
