@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct BatchProgress {
     pub finished: u32,
-    /// Those that have used up their retries.
+    /// The indices that have used up their retries.
     pub failed: u32,
     pub running: u32,
     pub pending: u32,
@@ -26,7 +26,7 @@ pub struct BatchProgress {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct FailureGroup {
     pub reason: InstanceReason,
-    /// That of the first of them, with the last line that it has printed.
+    /// The error of the group's first index, with the last line that its task has printed.
     pub error: String,
     pub count: u32,
     /// Like `0-3,7`. It is cut short if it is long.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Amounts;
 
-/// It replaces the user's quota in that band. A resource that it leaves out is not limited.
+/// A quota that replaces the user's in its band. A resource that is left out is not limited.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct QuotaRequest {

@@ -187,8 +187,9 @@ pub enum VersionState {
     Failed,
     RolledBack,
     Superseded,
-    /// These two are a batch's.
+    /// A batch's version with indices still to run.
     Running,
+    /// A batch's version whose indices have all finished.
     Finished,
 }
 

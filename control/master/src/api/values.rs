@@ -317,7 +317,7 @@ pub struct LogSource {
 /// What a follower of a batch's output has yet to hear.
 #[derive(Clone, Debug)]
 pub struct BatchLogs {
-    /// It changes when the batch is run afresh. The list then starts again.
+    /// The batch's revision. It changes when the batch is run afresh, and the list of logs then starts again.
     pub revision: JobId,
     /// A log is listed once it has output, and again when its instance has ended.
     pub sources: Vec<LogSource>,

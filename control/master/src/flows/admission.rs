@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use covey_access::Ability;
-use covey_api_types::DeployRequest;
-use covey_api_types::{DryRunStep, Submitted};
+use covey_api_types::{DeployRequest, DryRunStep, Submitted};
 use covey_flow::{Flow, HostsKnown, Run, StepAction, StepOutline, StepRequest};
 use covey_report::{ProblemCode, StepStatus};
 use covey_spec::{FlowRequest, JobKind, JobRequest, shorten};

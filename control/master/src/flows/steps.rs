@@ -1,12 +1,9 @@
 //! Starts a flow's steps for the interpreter, each with the rights that the submitter has at that moment.
 
-use crate::store::WorkloadChange;
-use crate::workloads::Workload;
-use covey_api_types::WorkloadState;
 use std::collections::BTreeMap;
 
 use covey_access::danger::MAX_SCRIPT_BYTES;
-use covey_api_types::{DeployRequest, Deployed};
+use covey_api_types::{DeployRequest, Deployed, WorkloadState};
 use covey_api_types::{Submitted, SyncState};
 use covey_flow::{ChosenHosts, FlowContext, StartResult, StepAction, StepStart};
 use covey_hosts::natural_key;
@@ -19,10 +16,10 @@ use crate::api::{AuditAction, Caller};
 use crate::deploys;
 use crate::error::ApiError;
 use crate::hosts::Viewer;
-use crate::store::Approval;
-use crate::store::{FileId, JobRecord, UnfinishedFlow, read_file};
+use crate::store::{Approval, FileId, JobRecord, UnfinishedFlow, WorkloadChange, read_file};
 use crate::submit::{JobEnv, Origin, StepOf, Targets, select_targets, submit_job};
 use crate::syncs::SyncView;
+use crate::workloads::Workload;
 
 pub(super) struct StepStarter<'a, 'env> {
     pub(super) env: &'a mut JobEnv<'env>,

@@ -38,7 +38,7 @@ pub(super) struct Batch {
 }
 
 pub(super) enum Phase {
-    /// It waits for something other than room, or is not wanted.
+    /// The index waits for something other than room, or is not wanted.
     Idle,
     Queued {
         failed_on: Option<HostId>,

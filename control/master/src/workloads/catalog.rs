@@ -18,10 +18,10 @@ pub(crate) struct Catalog {
 
 /// A workload of another's `after` that is not ready.
 pub(super) enum Awaited {
-    /// It is not healthy, or does not exist.
+    /// A workload that is not healthy, or does not exist.
     Unhealthy(String),
     RunningBatch(String),
-    /// It has failed or has been stopped, and so will not finish.
+    /// A batch that has failed or has been stopped, and so will not finish.
     EndedBatch(String),
 }
 

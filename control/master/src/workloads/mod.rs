@@ -38,7 +38,6 @@ mod update;
 mod usage;
 mod workload;
 
-use self::instances::Shape;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -54,7 +53,7 @@ use covey_workload::{
 use self::assignments::Assignments;
 use self::catalog::Catalog;
 pub(crate) use self::describe::Described;
-use self::instances::{Instance, Instances, Key};
+use self::instances::{Instance, Instances, Key, Shape};
 use self::pools::Pools;
 use self::queue::Queue;
 use self::quota::Account;
@@ -91,11 +90,11 @@ const INDICES_PER_MS_OF_REST: usize = 200;
 pub(crate) struct Workloads {
     pub(crate) catalog: Catalog,
     system: BTreeSet<WorkloadId>,
-    /// Those that have not ended, by their bands.
+    /// The batches that have not ended, by their bands.
     batches: BTreeSet<(Priority, WorkloadId)>,
     /// The workloads that wait for room, or for other workloads.
     blocked: BTreeSet<WorkloadId>,
-    /// They will look again as soon as they may.
+    /// Whether the blocked workloads will look again as soon as they may.
     is_retry_due: bool,
     fleet: Fleet,
     assignments: Assignments,
@@ -247,7 +246,7 @@ impl Workloads {
                 "{name}/{index} has secrets of {deployer}'s, who has deployed it"
             )));
         }
-        let tasks = Vec::from_iter(instance.shape.spec.tasks.keys().map(String::as_str));
+        let tasks = Vec::from_iter(spec.tasks.keys().map(String::as_str));
         let number =
             tasks.iter().position(|&it| task.is_none_or(|task| it == task)).ok_or_else(|| {
                 ApiError::not_found(format!("{name} has no such task; it has {}", tasks.join(", ")))
@@ -255,7 +254,7 @@ impl Workloads {
         Ok(RunningTask {
             task: InstanceTask { instance: instance.record.id, number },
             host: instance.record.host,
-            user: instance.shape.spec.user.clone(),
+            user: spec.user.clone(),
         })
     }
 

@@ -129,7 +129,7 @@ impl Queue<'_> {
         }
         batch.short_since = placed.is_empty().then(|| batch.short_since.unwrap_or(now));
         if !placed.is_empty() {
-            (batch.held, batch.served_at) = (BTreeSet::new(), self.cx.now.steady);
+            (batch.held, batch.served_at) = (BTreeSet::new(), now);
         }
         workload.standing.pending = batch.waiting();
         placed

@@ -1,6 +1,5 @@
 //! `covey secret`: the secrets that the master keeps for a user's workloads and commands.
 
-use crate::workload::follow_update;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -12,6 +11,7 @@ use crate::common::connect::ClientFlags;
 use crate::common::output::{Format, note};
 use crate::common::read_secret;
 use crate::exit::Exit;
+use crate::workload::follow_update;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum SecretCommand {
