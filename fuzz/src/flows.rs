@@ -16,6 +16,10 @@ struct TwoHosts {
 }
 
 impl FlowContext for TwoHosts {
+    fn stop_deploy(&mut self, _awaited: &str) -> bool {
+        true
+    }
+
     fn hold(&mut self, _: JobId) {}
 
     fn is_revoked(&self, _: HostId) -> bool {

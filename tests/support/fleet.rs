@@ -102,6 +102,10 @@ impl Fleet {
         &self.agents[&host]
     }
 
+    pub(crate) fn master_process(&self) -> &Process {
+        &self.masters[&1]
+    }
+
     pub(crate) fn master(&self) -> Command {
         self.nth_master(1)
     }

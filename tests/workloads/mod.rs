@@ -25,6 +25,9 @@ const SERVE: &str = "command = 'exec python3 -m http.server -b $COVEY_IP $COVEY_
     ports = ['http']
     health = { http = '/', every = '100ms' }";
 
+/// A health gate that no task passes before it fails.
+const LONG_GATE: &str = "healthy_for = '2m'";
+
 impl Fleet {
     /// Each host offers 4 CPUs and 4 GB, whatever else this machine runs, and has these flags.
     fn offering(hosts: u8, flags: &[&str]) -> Self {
@@ -69,6 +72,13 @@ impl Fleet {
     fn deploy(&self, name: &str, top: &str, task: &str) -> Ended {
         self.write_workload(name, top, task, "");
         self.covey(&format!("deploy {name}.toml"))
+    }
+
+    /// Like [`Self::deploy`], for a task that fails. On a busy machine it may first live long enough to pass a short health gate.
+    #[track_caller]
+    fn deploy_failing(&self, name: &str, top: &str, task: &str) -> Ended {
+        self.write_workload(name, top, task, LONG_GATE);
+        self.covey(&format!("deploy {name}.toml")).exits(1)
     }
 
     #[track_caller]

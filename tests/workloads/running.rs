@@ -34,8 +34,7 @@ fn an_out_of_memory_kill_is_named() {
     if !needs("cgroups that it can write", !probe.stderr.contains("cannot enforce")) {
         return;
     }
-    let failed =
-        fleet.deploy("w", "", "command = 'exec tail /dev/zero'\nmemory = '32MiB'").exits(1);
+    let failed = fleet.deploy_failing("w", "", "command = 'exec tail /dev/zero'\nmemory = '32MiB'");
     assert_says(&failed.stderr, "out of memory: killed at the limit of 32 MiB");
     assert_eq!(fleet.shown("w", "reason"), "out_of_memory");
     wait_for("an alert", || {

@@ -77,7 +77,7 @@ fn a_value_that_breaks_a_service_is_a_failure_and_is_what_its_next_start_gets() 
     let fleet = Fleet::start(1);
     fleet.set_secret("right").exits(0);
     let task = "command = 'echo $COVEY_INDEX $WORD $$ >>$FLEET/starts; [ $WORD = right -o -e $FLEET/lenient ] && exec sleep 1000'\nsecrets = ['WORD']";
-    fleet.write_workload("w", "", task, "within = '5s'");
+    fleet.write_workload("w", "", task, "within = '8s'\nhealthy_for = '3s'");
     fleet.covey("deploy w.toml").exits(0);
     let pid = fleet.pids(1).remove(0);
     assert_says(&fleet.set_secret("wrong").exits(1).stderr, "w has not taken the new value");

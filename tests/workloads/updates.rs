@@ -61,7 +61,7 @@ fn a_failed_update_rolls_back_and_has_touched_no_healthy_instance() {
     let fleet = Fleet::start(2);
     fleet.deploy("w", "count = 2", SLEEP).exits(0);
     let old = fleet.pids(2);
-    let failed = fleet.deploy("w", "count = 2", "command = 'echo bad config; exit 3'").exits(1);
+    let failed = fleet.deploy_failing("w", "count = 2", "command = 'echo bad config; exit 3'");
     assert_says(&failed.stderr, "version 2 has failed, and was rolled back");
     assert_says(&failed.stderr, "bad config");
     fleet.write_workload(
@@ -113,6 +113,7 @@ fn a_flow_deploys_and_fails_with_its_deploy() {
     let flow =
         fleet.flow("deploy w.toml --param program=sleep\nexec -w h1 true", &["--json"]).exits(0);
     assert_eq!(flow.steps(), "1 ok, 2 ok");
+    fleet.write_workload("w", "", "command = '{program} 1000'", LONG_GATE);
     let flow =
         fleet.flow("deploy w.toml --param program=false\nexec -w h1 true", &["--json"]).exits(1);
     assert_says(&flow.flow_outcome(), "rolled back");

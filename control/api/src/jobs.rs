@@ -125,6 +125,18 @@ pub struct JobInfo {
     /// The job is between two waves, or at a `confirm`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub paused: bool,
+    /// The name of that pause, which a request to continue gives. Lists leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause: Option<String>,
+    /// The job that this one runs again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_of: Option<JobId>,
+    /// The jobs that have run this one again, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub retried_by: Vec<JobId>,
+    /// If the job was turned down while it waited for approval, by whom: like `rejected by ann`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rejection: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub awaits_approval: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -163,6 +175,8 @@ pub struct RetryRequest {
     pub include_lost: bool,
     /// Retry only the hosts in this set.
     pub hosts: Option<String>,
+    /// Say which hosts a retry would reach, or why there can be none, and start nothing.
+    pub dry_run: bool,
 }
 
 /// What can be changed while a job runs.

@@ -153,6 +153,11 @@ pub struct HostSearch {
     /// Only the hosts with this text in their name, or at the start of an IP.
     pub search: Option<String>,
     pub online: Option<bool>,
+    /// `host`, `ip`, `zone`, `online`, `version`, or the name of a fact. The default is the order in which hosts enrolled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sort: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub descending: bool,
     pub after: Option<String>,
     pub limit: Option<usize>,
 }

@@ -124,6 +124,9 @@ pub struct WorkloadInfo {
     pub healthy: u32,
     /// How many instances an update has yet to start or replace, and see healthy.
     pub remaining: u32,
+    /// While an update waits between two waves: the name of that pause, for `promote`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause: Option<String>,
     /// Once a stop waits for nothing else: how many instances may still run, on hosts that are offline.
     pub unconfirmed: u32,
     /// The last version that a user has made.
@@ -207,6 +210,13 @@ pub struct InstanceInfo {
     /// The reason, in words.
     pub error: Option<String>,
     pub id: Option<JobId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct HostInstance {
+    pub workload: String,
+    #[serde(flatten)]
+    pub instance: InstanceInfo,
 }
 
 /// Why a workload's instances are not all placed.

@@ -234,6 +234,7 @@ impl JobFlags {
             max_errors: self.max_errors.or(defaults.max_errors),
             utc_offset_seconds: defaults.utc_offset_seconds,
             rsync_patterns: defaults.rsync_patterns,
+            retry_of: defaults.retry_of,
         }
     }
 }

@@ -319,9 +319,9 @@ pub(crate) fn apply(
             env.workloads.restart_instance(env.cx, view, id, index);
             format!("restarted the instance {name}/{index}")
         }
-        (WorkloadChange::Stop { .. }, Some(id)) if answer.changed => {
-            env.workloads.stop(env.cx, view, id);
-            format!("stopped the workload {name}")
+        (WorkloadChange::Stop { .. }, Some(_)) if answer.changed => {
+            stop(env, caller.name(), name);
+            return answer;
         }
         _ => {
             id.into_iter().for_each(|id| env.workloads.expect_health(env.cx, view, id));
@@ -336,6 +336,16 @@ pub(crate) fn apply(
         &detail,
     );
     answer
+}
+
+/// Stops a workload in a user's name, with no check of that user's rights.
+pub(crate) fn stop(env: &mut JobEnv, user: &str, name: &str) {
+    let view = WorkloadView { hosts: env.hosts, access: env.access, artifacts: env.artifacts };
+    let Some(id) = env.workloads.catalog.named(name).map(|it| it.record().id) else { return };
+    let hosts = AuditedHosts::new(env.workloads.described(view, id).hosts());
+    env.workloads.stop(env.cx, view, id);
+    let detail = format!("stopped the workload {name}");
+    env.cx.audit_about(Some(hosts), user, AuditAction::Change, None, &detail);
 }
 
 /// The audit log is kept for good, so it has only the names of variables.

@@ -30,6 +30,7 @@
 //! | `submit` | Whether a request becomes a job |
 //! | `deploys` | Whether a change of a workload may be made |
 //! | `flows`, `schedules` | When a flow's steps start, and when a scheduled flow does |
+//! | `pauses` | Which pause a request to continue may end |
 //! | `proposals` | Which changes wait for a second person |
 //! | `handlers`, `queries` | Which subsystems an input concerns, and in what order |
 //! | `master`, `subsystems` | Nothing: they are the core as a driver sees it, and the struct that holds its parts |
@@ -52,6 +53,7 @@ mod jobs;
 mod journal_audit;
 mod master;
 mod output_reads;
+mod pauses;
 mod proposals;
 mod queries;
 mod schedules;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use covey_tree::RoutingAction;
-use covey_types::{MonoTime, Now};
+use covey_types::{JobId, MonoTime, Now};
 
 use crate::api::{Effect, Input};
 use crate::cluster::Cluster;
@@ -69,6 +69,11 @@ impl Master {
     /// False while so much waits to be committed that the driver should pass only [`Input::Committed`].
     pub fn has_room(&self) -> bool {
         self.cx.has_room()
+    }
+
+    /// The name of the pause that a job is in.
+    pub fn pause_of(&self, job: JobId) -> Option<String> {
+        crate::pauses::name_of(&self.subsystems, job)
     }
 
     pub fn handle(&mut self, now: Now, input: Input) {

@@ -168,9 +168,15 @@ impl Client {
         self.call(post(&format!("/v1/jobs/{id}/hold"), &())?).await
     }
 
-    /// Starts the next wave of a job that has paused, or takes a flow past its `confirm`.
-    pub async fn continue_job(&self, id: JobId) -> Result<Affected> {
-        self.call(post(&format!("/v1/jobs/{id}/continue"), &())?).await
+    /// Starts the next wave of a job that has paused, or takes a flow past its `confirm`. With no `pause`, it answers the
+    /// one that the job is in now, and no later one even if the request has to be sent again.
+    pub async fn continue_job(&self, id: JobId, pause: Option<&str>) -> Result<Affected> {
+        let pause = match pause {
+            Some(name) => Some(name.into()),
+            None => self.job(id).await?.pause,
+        };
+        let path = with_query(&format!("/v1/jobs/{id}/continue"), [("pause", pause.as_deref())]);
+        self.call(post(&path, &())?).await
     }
 
     // What a job needs of its submitter

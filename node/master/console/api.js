@@ -1,7 +1,15 @@
-// Requests to the master, with the session's token.
+// Requests to the master, with the session's token. Each has a time-out, so a frozen master is noticed.
+
+/** @import { Page } from "./types.js" */
+/** @typedef {Record<string, string | number | boolean | null | undefined>} Query Empty values are left out. */
 
 const TOKEN = "covey-session";
+const READ_WITHIN_MS = 5000;
+const CHANGE_WITHIN_MS = 15_000;
+/** A body may be large, and the link slow. A stream has a keepalive every 15 s. */
+const BODY_WITHIN_MS = 35_000;
 
+/** The master has answered with a problem. */
 export class Refusal extends Error {
   /** @param {number} status
    * @param {string} detail */
@@ -11,71 +19,126 @@ export class Refusal extends Error {
   }
 }
 
+/** Whether the same request would only be refused again. The master counts such refusals against the user.
+ * @type {(error: unknown) => error is Refusal} */
+export const isFinal = (error) => error instanceof Refusal && error.status < 429;
+
+/** @type {(error: unknown) => string} */
+export const explain = (error) =>
+  error instanceof Refusal ? error.message : "the master does not answer";
+
 export const isLoggedIn = () => localStorage.getItem(TOKEN) !== null;
 
 /** @param {string} link The token of a one-time link. */
 export async function logIn(link) {
-  const response = await send("/v1/console/session", { method: "POST" }, link);
-  localStorage.setItem(TOKEN, (await response.json()).token);
+  const session = await json("/v1/console/session", { method: "POST" }, link);
+  localStorage.setItem(TOKEN, session.token);
 }
 
+/** The token is kept unless the master has ended the session, so that the user can try again. */
 export async function logOut() {
-  await send("/v1/console/session", { method: "DELETE" }).finally(() =>
-    localStorage.removeItem(TOKEN),
-  );
+  await json("/v1/console/session", { method: "DELETE" });
+  localStorage.removeItem(TOKEN);
 }
 
 /** @template T
  * @param {string} path
  * @param {AbortSignal} signal
- * @param {Record<string, string | undefined>} [query] Empty values are left out.
+ * @param {Query} [query]
  * @returns {Promise<T>} */
-export async function get(path, signal, query = {}) {
-  const given = Object.entries(query).flatMap(([name, value]) => (value ? [[name, value]] : []));
-  return (await send(`${path}?${new URLSearchParams(given)}`, { signal })).json();
+export const get = (path, signal, query) => json(withQuery(path, query), { signal });
+
+/** Reads pages until there are `least` items, or the list ends. The pages of a search may be empty.
+ * @template T
+ * @param {string} path
+ * @param {AbortSignal} signal
+ * @param {Query} query
+ * @param {number} least
+ * @returns {Promise<Page<T>>} */
+export async function getAtLeast(path, signal, query, least) {
+  /** @type {Page<T>} */
+  let found = await get(path, signal, query);
+  while (found.next && found.items.length < least) {
+    /** @type {Page<T>} */
+    const page = await get(path, signal, { ...query, after: found.next });
+    found = { items: found.items.concat(page.items), next: page.next };
+  }
+  return found;
 }
 
 /** @template T
  * @param {string} path
  * @param {object} [body]
  * @returns {Promise<T>} */
-export async function post(path, body = {}) {
-  return (await send(path, { method: "POST", body: JSON.stringify(body) })).json();
-}
+export const post = (path, body = {}) => json(path, { method: "POST", body: JSON.stringify(body) });
 
 /** Gives JSON lines as they come, a batch at a time.
  * @template T
  * @param {string} path
  * @param {AbortSignal} signal
+ * @param {Query} query
  * @returns {AsyncGenerator<T[]>} */
-export async function* lines(path, signal) {
-  const reader = (await send(path, { signal })).body
-    ?.pipeThrough(new TextDecoderStream())
-    .getReader();
+export async function* lines(path, signal, query) {
   let rest = "";
-  try {
-    for (let part = await reader?.read(); part && !part.done; part = await reader?.read()) {
-      const whole = (rest + part.value).split("\n");
-      rest = whole.pop() ?? "";
-      yield whole.map((line) => JSON.parse(line));
-    }
-  } finally {
-    reader?.cancel().catch(() => {});
+  for await (const part of send(withQuery(path, query), { signal })) {
+    const whole = (rest + part).split("\n");
+    rest = whole.pop() ?? "";
+    yield whole.map((line) => JSON.parse(line));
   }
 }
 
 /** @param {string} path
+ * @param {Query} [query] */
+export function withQuery(path, query = {}) {
+  const given = Object.entries(query).flatMap(([name, value]) =>
+    value || value === 0 ? [[name, `${value}`]] : [],
+  );
+  return given.length > 0 ? `${path}?${new URLSearchParams(given)}` : path;
+}
+
+/** @param {string} path
+ * @param {RequestInit} options
+ * @param {string} [token] */
+async function json(path, options, token) {
+  let text = "";
+  for await (const part of send(path, options, token)) text += part;
+  return JSON.parse(text);
+}
+
+/** Gives the parts of the answer's body.
+ * @param {string} path
  * @param {RequestInit} options
  * @param {string | null} [token] */
-async function send(path, options, token = localStorage.getItem(TOKEN)) {
-  const headers = { authorization: `Bearer ${token}`, "content-type": "application/json" };
-  const response = await fetch(path, { ...options, headers, cache: "no-store" });
-  if (response.status === 401 && token === localStorage.getItem(TOKEN)) {
-    localStorage.removeItem(TOKEN);
-    dispatchEvent(new Event("hashchange"));
+async function* send(path, options, token = localStorage.getItem(TOKEN)) {
+  const ended = new AbortController();
+  let timer = 0;
+  /** @param {number} ms */
+  const abortIn = (ms) => {
+    clearTimeout(timer);
+    timer = setTimeout(() => ended.abort(), ms);
+  };
+  try {
+    abortIn(options.method ? CHANGE_WITHIN_MS : READ_WITHIN_MS);
+    const response = await fetch(path, {
+      ...options,
+      signal: AbortSignal.any([ended.signal, options.signal ?? ended.signal]),
+      headers: { authorization: `Bearer ${token}`, "content-type": "application/json" },
+      cache: "no-store",
+    });
+    if (response.status === 401 && token === localStorage.getItem(TOKEN)) {
+      localStorage.removeItem(TOKEN);
+      dispatchEvent(new Event("hashchange"));
+    }
+    if (response.status > 201) throw new Refusal(response.status, (await response.json()).detail);
+    const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
+    for (;;) {
+      abortIn(BODY_WITHIN_MS);
+      const part = await reader?.read();
+      if (!part || part.done) return;
+      yield part.value;
+    }
+  } finally {
+    clearTimeout(timer);
+    ended.abort();
   }
-  if (response.status > 201) {
-    throw new Refusal(response.status, (await response.json()).detail);
-  }
-  return response;
 }

@@ -5,7 +5,7 @@ import globals from "globals";
 export default [
   {
     ...js.configs.recommended,
-    files: ["*.js", "*.mjs"],
+    files: ["**/*.js", "*.mjs"],
     languageOptions: { globals: globals.browser },
   },
   { ...css.configs.recommended, files: ["*.css"], language: "css/css" },

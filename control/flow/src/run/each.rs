@@ -110,7 +110,7 @@ impl Walk<'_> {
             {
                 break;
             }
-            if is_over && self.state.paused.contains(&Key { lane: Some(lane), ..key }) {
+            if is_over && self.state.paused.contains_key(&Key { lane: Some(lane), ..key }) {
                 let unbegun = Record { status: StepStatus::Retrying, ..Record::default() };
                 self.write(Key { lane: Some(lane), ..key }, unbegun, |_| ());
             }

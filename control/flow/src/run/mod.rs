@@ -43,9 +43,7 @@ pub trait FlowContext {
     /// Cancels a job. The run may repeat this call until the job has ended.
     fn cancel(&mut self, job: JobId, reason: &str);
     /// Stops the batch, if that is what a `deploy` step waits for. Returns whether it has stopped; the run repeats this call until then.
-    fn stop_deploy(&mut self, _awaited: &str) -> bool {
-        true
-    }
+    fn stop_deploy(&mut self, awaited: &str) -> bool;
     /// Starts no more of a job's hosts. The run may repeat this call until the job has ended.
     fn hold(&mut self, job: JobId);
     fn is_revoked(&self, host: HostId) -> bool;
@@ -185,7 +183,7 @@ impl Run {
     pub fn handle_continue(&mut self, now: Now) -> usize {
         let now = self.clock.read(now);
         let paused = std::mem::take(&mut self.state.paused);
-        for &key in &paused {
+        for &key in paused.keys() {
             let record = match key.is_lane(&self.flow) {
                 true => record::Record::after_pause(now),
                 false => self.state.records[&key].ended(StepStatus::Ok, None),
@@ -226,6 +224,11 @@ impl Run {
 
     pub fn is_paused(&self) -> bool {
         !self.state.paused.is_empty()
+    }
+
+    /// A number for each `confirm` that is waiting. No other pause of this run has it.
+    pub fn pauses(&self) -> impl Iterator<Item = u32> {
+        self.state.paused.values().copied()
     }
 
     /// The counts of the results of all the run's jobs.

@@ -148,7 +148,8 @@ pub(super) struct RunState {
     pub(super) unsaved: VecDeque<LogEntry>,
     /// The running jobs. This field, `paused` and `lanes` are derived from the records.
     pub(super) jobs: BTreeMap<JobId, Key>,
-    pub(super) paused: BTreeSet<Key>,
+    /// The steps that wait to be continued, each with the number of the entry that paused it.
+    pub(super) paused: BTreeMap<Key, u32>,
     pub(super) lanes: BTreeMap<StepId, Lanes>,
     /// The hosts that started a labelled step in earlier tries of a block around it.
     pub(super) started_before: BTreeMap<Key, BTreeSet<HostId>>,
@@ -218,7 +219,7 @@ impl RunState {
         match (record.job, record.status) {
             (Some(job), StepStatus::Running) => _ = self.jobs.insert(job, key),
             (Some(job), _) => _ = self.jobs.remove(&job),
-            (None, StepStatus::Paused) => _ = self.paused.insert(key),
+            (None, StepStatus::Paused) => _ = self.paused.insert(key, self.entries),
             (None, _) => _ = self.paused.remove(&key),
         }
         let is_running = record.status.is_running();

@@ -97,6 +97,10 @@ impl Fake {
 }
 
 impl FlowContext for Fake {
+    fn stop_deploy(&mut self, _awaited: &str) -> bool {
+        true
+    }
+
     fn start(&mut self, start: StepStart) -> StartResult {
         let hosts = Self::select(&start);
         if hosts.is_empty() {

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use covey_api_types::{
     Affected, Alert, ArtifactInfo, ArtifactTicket, BearerRequest, DrainRequest, Group, HostInfo,
-    HostSearch, InputState, KeeperInfo, MasterInfo, Mismatch, Page, Pending, Recipients,
-    RevokeRequest, Revoked, Rules, ScheduleInfo, ScheduleRequest, SealBatch, Sharing, Submitted,
-    SyncHost, SyncInfo, SyncRequest, TerminalRoute, TokenRequest, TopologyInfo, UserInfo,
+    HostInstance, HostSearch, InputState, KeeperInfo, MasterInfo, Mismatch, Page, Pending,
+    Recipients, RevokeRequest, Revoked, Rules, ScheduleInfo, ScheduleRequest, SealBatch, Sharing,
+    Submitted, SyncHost, SyncInfo, SyncRequest, TerminalRoute, TokenRequest, TopologyInfo,
+    UserInfo,
 };
 use covey_api_types::{
     Capacity, DeployRequest, Deployed, Endpoints, InstanceInfo, QuotaInfo, SecretInfo, SecretSet,
@@ -148,7 +149,7 @@ requests! {
         /// This and the next fail with the code `awaiting_approval` if the change is kept for a second person.
         Deploy { caller: Caller, request: DeployRequest } -> Deployed;
         ControlWorkload { caller: Caller, name: String, control: WorkloadControl } -> Deployed;
-        PromoteWorkload { caller: Caller, name: String } -> WorkloadInfo;
+        PromoteWorkload { caller: Caller, name: String, pause: Option<String> } -> WorkloadInfo;
         RemoveWorkload { caller: Caller, name: String } -> WorkloadInfo;
         SetSecret { caller: Caller, name: String, value: SecretString } -> SecretSet;
         RemoveSecret { caller: Caller, name: String } -> SecretInfo;
@@ -285,6 +286,8 @@ requests! {
         ShowWorkload { caller: Caller, name: String } -> WorkloadInfo;
         /// The list ends with the index that brings it to `most` instances.
         ListInstances { caller: Caller, name: String, from_index: u32, most: usize } -> Vec<InstanceInfo>;
+        /// The instances on one host, of the workloads that the caller owns.
+        ListHostInstances { caller: Caller, host: String } -> Vec<HostInstance>;
         ListVersions { caller: Caller, name: String } -> Vec<VersionInfo>;
         ExplainWorkload { caller: Caller, name: String } -> Why;
         /// `None` if the endpoints still have the tag `unless`.

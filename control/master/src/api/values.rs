@@ -128,14 +128,14 @@ pub struct PendingApproval {
     pub stored: Vec<FileId>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum JobControl {
     /// With `force`, a flow's `finally` is stopped too.
     Cancel { force: bool },
     /// Start no more hosts.
     Hold,
-    /// End a pause.
-    Continue,
+    /// End the pause of this name, or with no name the job's first.
+    Continue { pause: Option<String> },
 }
 
 /// What the store does not show of a job or a flow.
@@ -147,7 +147,8 @@ pub struct LiveJob {
     pub waiting_for: Vec<Waiting>,
     pub progress: Option<TransferProgress>,
     pub input: InputState,
-    pub is_paused: bool,
+    /// The name of the pause that it is in.
+    pub pause: Option<String>,
 }
 
 /// How a job or a flow stood when a client began to follow it.

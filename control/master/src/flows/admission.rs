@@ -125,6 +125,7 @@ pub(super) fn admit(
     let run = match earlier {
         Some(EarlierRun { record: earlier, run }) => {
             record.resumes = Some(earlier.resumes.unwrap_or(earlier.id));
+            record.retry_of = Some(earlier.id);
             cx.stage(JOBS.put(earlier.id, &JobRecord { resumed_by: Some(id), ..earlier }));
             Run::resume(flow, run, cx.now)
         }

@@ -2,6 +2,7 @@
 
 use covey_flow::{Flow, Run, StepResults, StopLevel};
 use covey_report::{FlowOutcome, Summary};
+use covey_rollout::StopReason;
 use covey_spec::FlowRequest;
 use covey_types::{HostId, JobId, MonoTime};
 
@@ -70,6 +71,11 @@ impl LiveFlow {
         self.record.is_suspended || self.run.is_paused()
     }
 
+    /// Whether a restore has suspended the flow, and the numbers of the `confirm` steps that wait.
+    pub(crate) fn pauses(&self) -> (bool, Vec<u32>) {
+        (self.record.is_suspended, self.run.pauses().collect())
+    }
+
     pub(super) fn schedule(&self) -> Option<&str> {
         self.unfinished.schedule.as_deref()
     }
@@ -82,6 +88,11 @@ impl LiveFlow {
         self.record.approval = Some(Approval::By(approver.into()));
         cx.stage(JOBS.put(self.record.id, &self.record));
         self.wake(cx);
+    }
+
+    pub(super) fn reject(&mut self, cx: &mut Context, reason: StopReason) {
+        self.stop(cx, StopLevel::Kill, &reason.error);
+        self.record.stop = Some(reason);
     }
 
     pub(super) fn cancel(&mut self, env: &mut JobEnv, reason: &str, is_forced: bool) -> usize {
@@ -117,12 +128,10 @@ impl LiveFlow {
 
     /// A flow that a restore has suspended stays at any `confirm` until it is continued once more.
     pub(super) fn resume(&mut self, env: &mut JobEnv) -> Option<usize> {
-        let has_moved = if std::mem::take(&mut self.record.is_suspended) {
-            env.cx.stage(JOBS.put(self.record.id, &self.record));
-            true
-        } else {
-            self.run.handle_continue(env.cx.now) > 0
-        };
+        let has_moved = std::mem::take(&mut self.record.is_suspended)
+            || self.run.handle_continue(env.cx.now) > 0;
+        self.record.was_continued = true;
+        env.cx.stage(JOBS.put(self.record.id, &self.record));
         self.wake(env.cx);
         let steps = self.run.running_jobs().into_iter();
         let waiting =

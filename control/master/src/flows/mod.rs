@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use covey_api_types::Submitted;
 use covey_flow::{Flow, Run, StepResults, StopLevel};
 use covey_report::{FlowOutcome, StepStatus, Summary};
+use covey_rollout::StopReason;
 use covey_spec::JobRequest;
 use covey_types::JobId;
 
@@ -130,6 +131,12 @@ impl Flows {
     pub(crate) fn kill(&mut self, cx: &mut Context, id: JobId, reason: &str) {
         if let Some(flow) = self.running_mut(id) {
             flow.stop(cx, StopLevel::Kill, reason);
+        }
+    }
+
+    pub(crate) fn reject(&mut self, cx: &mut Context, id: JobId, reason: StopReason) {
+        if let Some(flow) = self.running_mut(id) {
+            flow.reject(cx, reason);
         }
     }
 

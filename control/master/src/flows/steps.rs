@@ -16,7 +16,7 @@ use crate::api::{AuditAction, Caller};
 use crate::deploys;
 use crate::error::ApiError;
 use crate::hosts::Viewer;
-use crate::store::{Approval, FileId, JobRecord, UnfinishedFlow, WorkloadChange, read_file};
+use crate::store::{Approval, FileId, JobRecord, UnfinishedFlow, read_file};
 use crate::submit::{JobEnv, Origin, StepOf, Targets, select_targets, submit_job};
 use crate::syncs::SyncView;
 use crate::workloads::Workload;
@@ -175,16 +175,12 @@ impl FlowContext for StepStarter<'_, '_> {
     }
 
     fn stop_deploy(&mut self, awaited: &str) -> bool {
-        let (Some((name, version)), Ok(caller)) = (split_awaited(awaited), self.caller()) else {
-            return true;
-        };
+        let Some((name, version)) = split_awaited(awaited) else { return true };
         let is_running_batch =
             |it: &Workload| it.record().current == version && it.state() == WorkloadState::Running;
+        // The flow has started the batch, and so stops it even if its user has since lost the right to.
         if self.env.workloads.catalog.named(&name).is_some_and(is_running_batch) {
-            let change = WorkloadChange::Stop { name: name.clone() };
-            if let Ok(checked) = deploys::check(self.env, &caller, &change, false) {
-                deploys::apply(self.env, &caller, &change, checked);
-            }
+            deploys::stop(self.env, &self.flow.user, &name);
         }
         self.env
             .workloads

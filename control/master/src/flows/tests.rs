@@ -83,9 +83,32 @@ fn a_confirm_lasts_across_leaders_until_it_is_continued() {
     let id = fleet.submit(flow("confirm go\nexec -w web1 -- a\n"));
     fleet.change_leader();
     fleet.connect(host(1));
-    assert!(fleet.ask(ShowJob { job: id }).unwrap().is_paused);
+    assert!(fleet.ask(ShowJob { job: id }).unwrap().pause.is_some());
     assert_eq!(fleet.take_grants(host(1)), []);
-    fleet.ask(ControlJob { caller: admin(), job: id, control: JobControl::Continue }).unwrap();
+    go_on(&mut fleet, id, None).unwrap();
+    granted(&mut fleet);
+}
+
+fn go_on(fleet: &mut TestFleet, job: JobId, pause: Option<&str>) -> Result<(), ProblemCode> {
+    let control = JobControl::Continue { pause: pause.map(Into::into) };
+    fleet.ask(ControlJob { caller: admin(), job, control }).map(drop).map_err(|it| it.code())
+}
+
+#[test]
+fn a_repeated_continue_passes_no_second_gate_even_under_a_new_leader() {
+    let mut fleet = TestFleet::with_hosts(1);
+    let id = fleet.submit(flow("confirm one\nconfirm two\nexec -w web1 -- a\n"));
+    let pause = |fleet: &mut TestFleet| fleet.ask(ShowJob { job: id }).unwrap().pause.unwrap();
+    let first = pause(&mut fleet);
+    go_on(&mut fleet, id, Some(&first)).unwrap();
+    let second = pause(&mut fleet);
+    fleet.change_leader();
+    fleet.connect(host(1));
+    for repeat in [Some(&*first), None] {
+        assert_eq!(go_on(&mut fleet, id, repeat), Err(ProblemCode::Conflict));
+    }
+    assert_eq!(fleet.take_grants(host(1)), []);
+    go_on(&mut fleet, id, Some(&second)).unwrap();
     granted(&mut fleet);
 }
 

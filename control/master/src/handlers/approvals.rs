@@ -93,13 +93,9 @@ pub(super) fn reject(
     );
     let error = format!("rejected by {}", caller.name());
     state.proposals.remove(cx, id);
-    state.flows.kill(cx, id, &error);
-    state.jobs.stop(
-        cx,
-        &state.hosts,
-        id,
-        StopReason { discard: true, ..StopReason::cancelled(Reason::Rejected, error) },
-    );
+    let reason = StopReason { discard: true, ..StopReason::cancelled(Reason::Rejected, error) };
+    state.flows.reject(cx, id, reason.clone());
+    state.jobs.stop(cx, &state.hosts, id, reason);
     Ok(pending)
 }
 

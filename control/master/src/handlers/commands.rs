@@ -82,7 +82,7 @@ pub(super) fn carry_out(
         }
         Command::ControlWorkload(it) => Reply::ControlWorkload(workloads::control(state, cx, it)?),
         Command::PromoteWorkload(it) => {
-            Reply::PromoteWorkload(workloads::promote(state, cx, &it.caller, &it.name)?)
+            Reply::PromoteWorkload(workloads::promote(state, cx, &it.caller, &it.name, it.pause)?)
         }
         Command::RemoveWorkload(it) => {
             Reply::RemoveWorkload(workloads::remove(state, cx, &it.caller, &it.name)?)

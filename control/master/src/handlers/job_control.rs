@@ -15,6 +15,7 @@ use crate::context::Context;
 use crate::error::ApiError;
 use crate::flows::FlowOrigin;
 use crate::hosts::{Selector, Viewer};
+use crate::pauses;
 use crate::queries::input_state;
 use crate::store::{FileRecord, input_of};
 use crate::submit::{Origin, Submissions, submit_job};
@@ -58,6 +59,9 @@ pub(super) fn control(
     request: ControlJob,
 ) -> Result<Affected, ApiError> {
     let ControlJob { caller, job: id, control } = request;
+    if let JobControl::Continue { pause } = &control {
+        pauses::check_answer(state, id, pause.as_deref())?;
+    }
     let (flows, mut env) = state.flows(cx);
     let is_flow = flows.get(id).is_some();
     let cancelled_by = format!("cancelled by {}", caller.name());
@@ -73,15 +77,15 @@ pub(super) fn control(
         )?),
         JobControl::Hold if is_flow => Some(flows.hold(&mut env, id)),
         JobControl::Hold => Some(env.jobs.hold(env.cx, env.hosts, id)),
-        JobControl::Continue if is_flow => flows.resume(&mut env, id),
-        JobControl::Continue => env.jobs.resume(env.cx, env.hosts, id),
+        JobControl::Continue { .. } if is_flow => flows.resume(&mut env, id),
+        JobControl::Continue { .. } => env.jobs.resume(env.cx, env.hosts, id),
     };
-    let hosts = hosts.ok_or_else(|| ApiError::conflict(format!("job {id} is not paused")))?;
+    let hosts = hosts.ok_or_else(|| pauses::not_paused(id))?;
     if hosts > 0 {
         let what = match control {
             JobControl::Cancel { .. } => "cancelled it",
             JobControl::Hold => "held it back",
-            JobControl::Continue => "let it go on",
+            JobControl::Continue { .. } => "let it go on",
         };
         cx.audit(
             caller.name(),

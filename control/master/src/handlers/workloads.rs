@@ -73,12 +73,19 @@ pub(super) fn promote(
     cx: &mut Context,
     caller: &Caller,
     name: &str,
+    pause: Option<String>,
 ) -> Result<WorkloadInfo, ApiError> {
     let (workloads, view) = state.workloads();
     let workload = workloads.catalog.find_own(caller, name)?;
     if workload.state() != WorkloadState::Paused {
         return Err(ApiError::conflict(format!(
             "no update waits between two waves: {}",
+            workload.describe().summary()
+        )));
+    }
+    if pause.is_some() && pause != workload.describe().pause {
+        return Err(ApiError::conflict(format!(
+            "the update has gone on to another pause: {}",
             workload.describe().summary()
         )));
     }

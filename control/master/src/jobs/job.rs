@@ -277,8 +277,10 @@ impl Job {
 
     pub(super) fn resume(&mut self, cx: &mut Context) -> Option<usize> {
         let waiting = self.common.rollout.handle_continue(cx.now.steady)?;
-        if std::mem::take(&mut self.common.record.is_suspended) {
-            self.common.save(cx);
+        let was_suspended = std::mem::take(&mut self.common.record.is_suspended);
+        self.common.record.was_continued = true;
+        self.common.save(cx);
+        if was_suspended {
             self.unblock(cx);
         }
         Some(waiting)

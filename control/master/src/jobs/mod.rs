@@ -98,6 +98,10 @@ impl Jobs {
         self.table.count_steps()
     }
 
+    pub(crate) fn records(&self) -> impl Iterator<Item = &JobRecord> {
+        self.table.iter().map(Job::record)
+    }
+
     pub(crate) fn of_user(&self, user: &str) -> impl Iterator<Item = &Job> {
         self.table.of_user(user)
     }

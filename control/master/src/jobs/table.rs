@@ -86,6 +86,10 @@ impl JobTable {
         self.steps
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.values().map(Box::as_ref)
+    }
+
     pub(super) fn on_host(&self, host: HostId) -> impl Iterator<Item = &Job> {
         self.look_up(self.by_host.get(host))
     }

@@ -175,7 +175,7 @@ fn subscribers_hear_of_a_pause_only_with_the_results_that_led_to_it() {
         }
     };
     assert_eq!(Vec::from_iter(fleet.take_effects().into_iter().filter_map(pause)), [false, true]);
-    assert_eq!(control(&mut fleet, job, JobControl::Continue), 1);
+    assert_eq!(control(&mut fleet, job, JobControl::Continue { pause: None }), 1);
     assert_eq!(fleet.take_grants(host(3)), [job]);
 }
 

@@ -6,6 +6,7 @@ use covey_api_types::{Drain, Group, HostInfo, HostSearch, Page};
 use covey_hosts::{Host, HostSet, Selection};
 use covey_types::HostId;
 
+use super::host_order::HostOrder;
 use crate::api::Caller;
 use crate::context::Context;
 use crate::error::ApiError;
@@ -27,7 +28,7 @@ pub(super) fn search(
     let after =
         HostId(after.map_err(|_| ApiError::invalid("after must be an earlier page's next"))?);
     let viewer = Viewer::new(caller, &hosts.registry);
-    let text = search.search.as_ref().map(|text| text.to_ascii_lowercase());
+    let text = search.search.as_ref().map(|text| text.trim().to_ascii_lowercase());
     let is_wanted = |&id: &HostId| {
         let has_text =
             |text| hosts.registry.inventory().get(id).is_some_and(|host| has_text(host, text));
@@ -36,24 +37,36 @@ pub(super) fn search(
     };
 
     let mut limit = search.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
-    let found = match &search.selection {
+    // A sorted page may have any host. Otherwise it has only hosts that enrolled later.
+    let skipped = if search.sort.is_some() { HostId(0) } else { after };
+    let candidates: Box<dyn Iterator<Item = HostId>> = match &search.selection {
         Some(selection) => {
             // Each request would pick anew, so a pick is never split into pages.
             limit = selection.pick.unwrap_or(limit);
             let selected = Selector::new(cx, &hosts.registry).select(&viewer, selection)?;
-            Vec::from_iter(selected.into_iter().filter(|&id| id > after).filter(is_wanted))
+            Box::new(selected.into_iter().filter(|&id| id > skipped))
         }
         None => {
             let is_visible =
                 |id: &HostId| viewer.scope.visible().is_none_or(|visible| visible.contains(id));
-            hosts
-                .registry
-                .ids_after(after)
-                .filter(is_visible)
-                .filter(is_wanted)
-                .take(limit + 1)
-                .collect()
+            Box::new(hosts.registry.ids_after(skipped).filter(is_visible))
         }
+    };
+    let (wanted, count) = (candidates.filter(is_wanted), limit.saturating_add(1));
+    let found = match &search.sort {
+        Some(field) => {
+            let order = HostOrder { hosts, field, is_descending: search.descending };
+            // The place of a host that the caller cannot see would give its facts away.
+            let is_known = hosts.registry.is_enrolled(after)
+                && viewer.scope.visible().is_none_or(|visible| visible.contains(&after));
+            if search.after.is_some() && !is_known {
+                return Err(ApiError::conflict(
+                    "the last host of the page before is gone; start from the first page",
+                ));
+            }
+            order.first(wanted, is_known.then_some(after), count)
+        }
+        None => wanted.take(count).collect(),
     };
     let next = (found.len() > limit).then(|| found[limit - 1].to_string());
     Ok(Page {

@@ -15,9 +15,10 @@ use crate::api::{Caller, FollowStart, JobUpdate, LiveJob, OpenInput};
 use crate::config::Statement;
 use crate::context::Context;
 use crate::error::ApiError;
-use crate::flows::LiveFlow;
+
 use crate::hosts::{Routes, Selector, Viewer};
 use crate::jobs::{Job, closed_input};
+use crate::pauses;
 use crate::store::{JOBS, ReadTables};
 use crate::subsystems::Subsystems;
 
@@ -36,14 +37,8 @@ pub(super) fn show(state: &Subsystems, cx: &Context, id: JobId) -> Result<LiveJo
         waiting_for,
         progress: state.jobs.within(id).filter_map(Job::progress).reduce(TransferProgress::plus),
         input: input_state(state, cx, id)?,
-        is_paused: is_paused(state, id),
+        pause: pauses::name_of(state, id),
     })
-}
-
-/// A flow also counts as paused while one of its steps is.
-pub(super) fn is_paused(state: &Subsystems, id: JobId) -> bool {
-    state.flows.get(id).is_some_and(LiveFlow::is_paused)
-        || state.jobs.within(id).any(Job::is_paused)
 }
 
 pub(super) fn follow(

@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod fleet;
+mod host_order;
 mod hosts;
 mod jobs;
 mod pending;
@@ -18,6 +19,7 @@ use crate::api::request::Query;
 use crate::context::Context;
 use crate::error::ApiError;
 use crate::hosts::is_changing_fact;
+use crate::pauses;
 use crate::subsystems::Subsystems;
 
 pub(crate) fn answer(
@@ -33,7 +35,7 @@ pub(crate) fn answer(
         ),
         Query::ShowJob(it) => Reply::ShowJob(jobs::show(state, cx, it.job)?),
         Query::PausedJobs(it) => Reply::PausedJobs(
-            it.jobs.into_iter().filter(|&id| jobs::is_paused(state, id)).collect(),
+            it.jobs.into_iter().filter(|&id| pauses::name_of(state, id).is_some()).collect(),
         ),
         Query::FollowJob(it) => Reply::FollowJob(jobs::follow(state, cx, it)?),
         Query::LiveOutput(it) => Reply::LiveOutput(jobs::live_output(state, it.job)),
@@ -98,6 +100,9 @@ pub(crate) fn answer(
         Query::ListInstances(it) => Reply::ListInstances(
             workloads::own(state, &it.caller, &it.name)?.instances(it.from_index, it.most),
         ),
+        Query::ListHostInstances(it) => {
+            Reply::ListHostInstances(workloads::on_host(state, cx, &it.caller, &it.host)?)
+        }
         Query::ListVersions(it) => {
             Reply::ListVersions(workloads::own(state, &it.caller, &it.name)?.history())
         }

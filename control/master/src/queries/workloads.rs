@@ -1,13 +1,16 @@
 //! Answers questions about workloads, and their secrets and quotas.
 
+use std::collections::BTreeSet;
+
 use covey_access::Ability;
-use covey_api_types::{Capacity, Endpoints, QuotaInfo, SecretInfo, Why};
+use covey_api_types::{Capacity, Endpoints, HostInstance, QuotaInfo, SecretInfo, Why};
+use covey_hosts::Selection;
 
 use crate::api::Caller;
 use crate::api::request::ListEndpoints;
 use crate::context::Context;
 use crate::error::ApiError;
-use crate::hosts::Viewer;
+use crate::hosts::{Selector, Viewer};
 use crate::store::SecretRecord;
 use crate::subsystems::Subsystems;
 use crate::text::rfc3339;
@@ -34,6 +37,24 @@ pub(super) fn own<'a>(
     let (workloads, view) = state.workloads();
     let id = workloads.catalog.find_own(&view.access.users.refreshed(caller)?, name)?.record().id;
     Ok(workloads.described(view, id))
+}
+
+pub(super) fn on_host(
+    state: &mut Subsystems,
+    cx: &mut Context,
+    caller: &Caller,
+    name: &str,
+) -> Result<Vec<HostInstance>, ApiError> {
+    let registry = &state.hosts.registry;
+    let selected =
+        Selector::new(cx, registry).select(&Viewer::new(caller, registry), &Selection::of(name))?;
+    let [host] = Vec::from_iter(selected)[..] else {
+        return Err(ApiError::invalid(format!("{name} is not one host")));
+    };
+    let (workloads, view) = state.workloads();
+    let own = workloads.with_instances_on(host).filter(|it| caller.owns(&it.record().owner));
+    let ids = BTreeSet::from_iter(own.map(|it| it.record().id));
+    Ok(ids.into_iter().flat_map(|id| workloads.described(view, id).instances_on(host)).collect())
 }
 
 pub(super) fn why(

@@ -9,7 +9,8 @@ use covey_types::{HostId, JobId, Timestamp};
 use super::index::{Numbers, Term, merge};
 use super::job_search::{Found, MAX_LOOKED_AT, MAX_MERGED_HOSTS, has_ended_on};
 use super::{
-    AUDIT, AUDIT_HEAD, AUDIT_HOSTS, Direction, HISTORY, JOBS, ReadTables, Store, StoreError,
+    AUDIT, AUDIT_HEAD, AUDIT_HOSTS, Direction, HISTORY, JOBS, ReadTables, SearchWords, Store,
+    StoreError,
 };
 use crate::text::rfc3339;
 
@@ -23,7 +24,7 @@ pub struct AuditFilter {
     pub job: Option<JobId>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
-    pub text: Option<String>,
+    pub words: SearchWords,
 }
 
 impl AuditFilter {
@@ -78,10 +79,10 @@ impl AuditFilter {
         self.actor.as_ref().is_none_or(|it| *it == record.actor || it == name)
             && self.action.as_ref().is_none_or(|it| *it == record.action)
             && self.job.is_none_or(|it| Some(it) == record.job)
-            && self
-                .text
-                .as_ref()
-                .is_none_or(|it| record.actor.contains(it) || record.detail.contains(it))
+            && self.words.are_in(|| {
+                let job = record.job.map(String::from).unwrap_or_default();
+                format!("{} {} {job} {}", record.actor, record.action, record.detail)
+            })
     }
 
     /// Terms of which each wanted record has at least one. `None` if any record may be wanted.

@@ -1,16 +1,16 @@
 //! Finds jobs by host, user, time and state, and by the start of their ids.
 
-use covey_report::Summary;
 use std::collections::BTreeSet;
 
 use covey_api_types::JobState;
+use covey_report::Summary;
 use covey_spec::JobKind;
 use covey_types::{HostId, JobId, JobReference, Timestamp};
 
 use super::index::{HOUR_MS, Numbers, Term, merge};
 use super::{
-    Direction, HISTORY, HOST_JOBS, JOBS, JobRecord, RESULTS, ReadTables, Store, StoreError,
-    UNFINISHED_FLOWS, UNFINISHED_JOBS,
+    Direction, HISTORY, HOST_JOBS, JOBS, JobRecord, RESULTS, ReadTables, SearchWords, Store,
+    StoreError, UNFINISHED_FLOWS, UNFINISHED_JOBS,
 };
 
 /// A page ends after this many rows, however few of them are wanted.
@@ -28,7 +28,7 @@ pub struct JobFilter {
     /// A job that had not ended by then is found however long before that it was submitted.
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
-    pub text: Option<String>,
+    pub words: SearchWords,
 }
 
 /// Some of what a search finds. `next` is where to go on from, unless that was all.
@@ -129,7 +129,7 @@ impl JobFilter {
             })
             && self.user.as_ref().is_none_or(|it| *it == job.user)
             && self.kind.is_none_or(|it| it == job.kind)
-            && self.text.as_ref().is_none_or(|it| job.description.contains(it))
+            && self.words.are_in(|| format!("{} {} {}", job.id, job.user, job.description))
     }
 
     fn running(&self, store: &dyn Store) -> Result<BTreeSet<u64>, StoreError> {

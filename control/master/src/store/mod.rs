@@ -11,6 +11,7 @@ mod memory;
 mod records;
 #[cfg(test)]
 mod search_tests;
+mod search_words;
 mod table;
 mod tables;
 
@@ -24,6 +25,7 @@ pub use self::index::{audit_keys, audit_rows, index_rows, job_keys};
 pub use self::job_search::{Found, JobFilter, jobs_named};
 pub use self::memory::MemoryStore;
 pub use self::records::*;
+pub use self::search_words::SearchWords;
 pub use self::table::{Change, RowKey, Table};
 pub use self::tables::*;
 

@@ -22,7 +22,7 @@ pub fn retry_request(
     store: &dyn Store,
     caller: &Caller,
     id: JobId,
-    RetryRequest { include_lost, hosts }: RetryRequest,
+    RetryRequest { include_lost, hosts, dry_run }: RetryRequest,
 ) -> Result<JobRequest, ApiError> {
     let refuse = |why: &str| Err(ApiError::conflict(format!("job {id} {why}")));
     let record = store.get(JOBS, id)?.ok_or_else(|| ApiError::no_such_job(id))?;
@@ -35,6 +35,9 @@ pub fn retry_request(
 
     if let Some(flow) = record.step_of.filter(|_| !left_hosts_out) {
         return refuse(&format!("is a step; retry its flow, {flow}"));
+    }
+    if request.kind() == JobKind::Shell {
+        return refuse("is a shell; open another with `covey shell`");
     }
     if record.sync.is_some() {
         return refuse("is a sync's; `covey sync resume` tries its failed hosts again");
@@ -51,7 +54,7 @@ pub fn retry_request(
             _ => "has only lost hosts left, where it may have run; give include_lost",
         });
     }
-    let retry = request.into_retry(id, include_lost);
+    let retry = JobRequest { dry_run, ..request.into_retry(id, include_lost) };
     match hosts {
         Some(_) if retry.kind() == JobKind::Flow => {
             refuse("is a flow, which is resumed on all its hosts")
@@ -94,7 +97,11 @@ pub(super) fn delivered_listing(
         .map(|listing| (record.listing_of.unwrap_or(earlier), listing)))
 }
 
-fn own_job(store: &dyn Store, caller: &Caller, id: JobId) -> Result<JobRecord, ApiError> {
+pub(super) fn own_job(
+    store: &dyn Store,
+    caller: &Caller,
+    id: JobId,
+) -> Result<JobRecord, ApiError> {
     let record = store.get(JOBS, id)?.filter(|record| caller.owns(&record.user));
     record.ok_or_else(|| ApiError::invalid(format!("there is no job {id}")))
 }

@@ -5,6 +5,7 @@ mod earlier_jobs;
 mod idempotency;
 mod operation;
 mod quota;
+mod retries;
 mod rights;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ pub(crate) use self::dangerous_commands::check_program;
 pub use self::earlier_jobs::retry_request;
 pub(crate) use self::idempotency::Submissions;
 pub(crate) use self::quota::{check_quota, room_in_quota};
+use self::retries::Retried;
 pub(crate) use self::rights::recheck_rights;
 use self::validation::Validated;
 pub(crate) use self::validation::{Candidate, validate};
@@ -125,13 +127,20 @@ pub(crate) fn submit_job(
     let viewer = Viewer::new(caller, &env.hosts.registry);
     let directed = direct_to_instance(env, caller, request)?;
     let request = directed.as_ref().unwrap_or(request);
-    let targets = match &origin {
+    let mut targets = match &origin {
         Origin::Sync(sync) => Targets { hosts: sync.hosts.into(), ..Targets::default() },
         _ if request.is_put() => Targets { hosts: vec![MASTER], ..Targets::default() },
         _ => select_targets(env, &viewer, request, origin.step().map(|step| step.start))?,
     };
     if targets.hosts.is_empty() {
         return Ok(Submitted::default());
+    }
+
+    let store = &*env.cx.store;
+    let retry_of = request.options.retry_of.filter(|_| matches!(origin, Origin::Api { .. }));
+    let retried = retry_of.map(|id| Retried::find(store, env.jobs, caller, id)).transpose()?;
+    if let Some(retried) = &retried {
+        retried.leave_out_mended(store, &mut targets.hosts, request.retries_lost_hosts())?;
     }
 
     let id = env.cx.next_job_id();
@@ -194,6 +203,10 @@ pub(crate) fn submit_job(
         let row = LEFT_OUT.put(id, &LeftOut { hosts: targets.left_out, set });
         record.size_bytes += row.size_bytes() as u64;
         env.cx.stage(row);
+    }
+    if let Some(retried) = retried {
+        record.retry_of = retry_of;
+        retried.link_to(env.cx, id);
     }
     let queued = start(env, record, validated, targets.hosts, absent, origin.step());
     Ok(Submitted { id: Some(id), queued: env.hosts.fold(queued), ..answer })

@@ -138,3 +138,37 @@ fn a_pattern_that_spared_more_in_the_first_release_needs_the_mark_also_in_a_flow
         submit(request(job).with_rsync_patterns()).unwrap();
     }
 }
+
+#[test]
+fn no_retry_runs_where_another_has_mended_the_job() {
+    let mut fleet = TestFleet::with_hosts(2);
+    let retry = |fleet: &mut TestFleet, job| {
+        let request = retry_request(&fleet.store, &admin(), job, Default::default()).unwrap();
+        fleet.submit_as(&admin(), request).map_err(|error| error.message().to_owned())
+    };
+    let job = fleet.submit(exec("web[1-2]"));
+    fleet.finish(host(1), job, Outcome::failed("no"));
+    fleet.finish(host(2), job, Outcome::failed("no"));
+
+    fleet.hold_commits();
+    let request = retry_request(&fleet.store, &admin(), job, Default::default()).unwrap();
+    let submit = Submit { caller: admin(), request, idempotency_key: None, upload_error: None };
+    assert!(fleet.try_ask(submit.clone()).is_none());
+    fleet.try_ask(submit);
+    fleet.release_commits();
+    let [second] = fleet.record(job).retried_by[..] else { panic!("it has not one retry") };
+    assert_eq!(
+        (fleet.take_grants(host(1)), fleet.record(second).retry_of),
+        (vec![job, second], Some(job))
+    );
+    assert!(retry(&mut fleet, job).unwrap_err().contains("is being retried"));
+    fleet.finish(host(1), second, Outcome::ok());
+    fleet.finish(host(2), second, Outcome::failed("no"));
+
+    let third = retry(&mut fleet, job).unwrap();
+    assert_eq!(third.hosts, 1);
+    fleet.finish(host(2), third.id.unwrap(), Outcome::ok());
+    for mended in [job, second] {
+        assert!(retry(&mut fleet, mended).unwrap_err().contains("has since been ok"));
+    }
+}

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use covey_api_types::{
-    EndpointInfo, InstanceInfo, PlannedAction, PlannedInstance, PlannedPreemption, VersionInfo,
-    Why, WorkloadState,
+    EndpointInfo, HostInstance, InstanceInfo, PlannedAction, PlannedInstance, PlannedPreemption,
+    VersionInfo, Why, WorkloadState,
 };
 use covey_scheduler::{Claim, Demand, Ledger, Rejection};
 use covey_types::{HostId, JobId};
@@ -75,6 +75,21 @@ impl Described<'_> {
             next = index + 1;
         }
         lines
+    }
+
+    /// Leaves out the instances that have ended.
+    pub(crate) fn instances_on(&self, host: HostId) -> Vec<HostInstance> {
+        let record = &self.workload.record;
+        let live = self
+            .fleet
+            .instances
+            .on(host)
+            .filter(|it| it.record.workload == record.id && !it.has_ended());
+        live.map(|it| HostInstance {
+            workload: record.name.clone(),
+            instance: self.describe(it, None),
+        })
+        .collect()
     }
 
     pub(crate) fn endpoint_tag(&self) -> String {

@@ -258,6 +258,11 @@ impl Workloads {
         })
     }
 
+    /// Has a workload once for each of its instances there.
+    pub(crate) fn with_instances_on(&self, host: HostId) -> impl Iterator<Item = &Workload> {
+        self.fleet.instances.on(host).filter_map(|it| self.catalog.get(it.record.workload))
+    }
+
     pub(crate) fn describe_quota(&self, user: &UserRecord, band: Priority) -> QuotaInfo {
         self.account(user, band).describe()
     }

@@ -294,6 +294,7 @@ impl Workload {
             count: self.count(),
             healthy: self.serving.len() as u32,
             remaining: self.standing.remaining,
+            pause: (state == WorkloadState::Paused).then(|| format!("{current}-{waves}")),
             unconfirmed: if self.standing.stopping == 0 { self.standing.unconfirmed } else { 0 },
             newest: self
                 .versions()

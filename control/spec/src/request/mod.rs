@@ -192,9 +192,16 @@ impl JobRequest {
             let statuses = Status::ALL.into_iter().filter(is_retried);
             self.selection.hosts = statuses.map(|status| format!("@job:{id}:{status}")).collect();
             self.options.skip_offline = false;
+            self.options.retry_of = Some(id);
         }
         self.action.rules_mut().prepare_retry(id, include_lost);
         self
+    }
+
+    /// Whether a retry is also for the hosts that were lost.
+    pub fn retries_lost_hosts(&self) -> bool {
+        let suffix = format!(":{}", Status::Lost);
+        self.selection.hosts.iter().any(|set| set.ends_with(&suffix))
     }
 
     /// Narrows a retry to those of its hosts that are in `set`.
@@ -212,6 +219,7 @@ impl JobRequest {
         request.dry_run = false;
         request.options.utc_offset_seconds = 0;
         request.options.rsync_patterns = false;
+        request.options.retry_of = None;
         request.action.rules_mut().forget_client();
         blake3::hash(&cbor::encode(&request.to_json()))
     }

@@ -1,5 +1,6 @@
 //! The settings that every kind of job has: its OS user, its timeouts and the pace of its rollout.
 
+use covey_types::JobId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +36,8 @@ pub struct JobOptions {
     pub utc_offset_seconds: i32,
     /// The exclusions were written for rsync's syntax. Without this, one that spared more in covey 0.1 is refused.
     pub rsync_patterns: bool,
+    /// The job that this one runs again. Hosts that another retry of it has mended are left out.
+    pub retry_of: Option<JobId>,
 }
 
 /// A request's timeouts, checked and with their defaults.

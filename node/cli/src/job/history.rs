@@ -48,6 +48,7 @@ pub(super) async fn list(
     jobs.truncate(limit);
     format.table(&jobs, ["ID", "CREATED", "USER", "HOSTS", "RESULT", "JOB"], |job| {
         let result = match (&job.flow_outcome, job.on_hosts.or(job.summary)) {
+            _ if job.rejection.is_some() => state_of(job).into(),
             (Some(outcome), _) => outcome.flow.to_string(),
             (None, Some(counts)) => counts.to_string(),
             (None, None) => state_of(job).into(),
@@ -71,6 +72,7 @@ pub(super) async fn list(
 
 pub(super) fn state_of(job: &JobInfo) -> &'static str {
     match job.summary {
+        Some(_) if job.rejection.is_some() => "rejected",
         Some(_) => "ended",
         None if job.awaits_approval => "awaits approval",
         None if job.paused => "paused",

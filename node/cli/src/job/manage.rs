@@ -67,7 +67,13 @@ pub(crate) enum JobCommand {
     Retry(RetryArgs),
     /// Start the next wave of a job that has paused, or go on past a flow's `confirm`
     #[command(after_help = "Example:\n  covey job continue 1a0c2f9e41b7d305")]
-    Continue(OneJob),
+    Continue {
+        #[command(flatten)]
+        job: OneJob,
+        /// Go on only from this pause, which `job show` names. The default is the one that the job is in now
+        #[arg(long, value_name = "NAME")]
+        pause: Option<String>,
+    },
     /// List the jobs and changes that wait for a second person, with their scripts and input
     #[command(
         after_help = "Examples:\n  covey job pending\n  covey job pending 1a0c2f9e41b7d305 --print stdin | tar t"
@@ -136,9 +142,9 @@ pub(crate) async fn manage(flags: &ClientFlags, command: JobCommand) -> anyhow::
             return print_output(&client, find(job).await?, selection, output).await;
         }
         JobCommand::Retry(args) => return retry(flags, args).await,
-        JobCommand::Continue(job) => {
+        JobCommand::Continue { job, pause } => {
             let (id, format) = find(job).await?;
-            let waiting = client.continue_job(id).await?;
+            let waiting = client.continue_job(id, pause.as_deref()).await?;
             let text = match client.job(id).await?.kind {
                 JobKind::Flow => format!("job {id} goes on"),
                 _ => format!("job {id} goes on, with {} left to start", host_count(waiting.hosts)),
@@ -231,7 +237,10 @@ async fn show(client: &Client, (id, format): (JobId, Format)) -> anyhow::Result<
         let what = covey_report::plain_text(&job.description);
         let resumes = job.resumes.map_or(String::new(), |id| format!(", resuming {id}"));
         let hosts = host_count(job.hosts as usize);
-        let state = history::state_of(&job);
+        let state = match &job.pause {
+            Some(name) => format!("paused, at the pause {name}"),
+            None => history::state_of(&job).into(),
+        };
         output::line(format_args!(
             "{what}{resumes}, on {hosts}, by {} at {}: {state}",
             job.user, job.created
@@ -259,6 +268,9 @@ async fn show(client: &Client, (id, format): (JobId, Format)) -> anyhow::Result<
     }
     if let Some(set) = job.left_out.as_ref().filter(|_| !format.json) {
         output::line(format_args!("{set}: skipped: offline, and left out by --skip-offline"))?;
+    }
+    for retry in job.retried_by.iter().filter(|_| !format.json) {
+        output::line(format_args!("retried as job {retry}"))?;
     }
     for late in &job.late_results {
         view.note(format_args!("late result: {}", view::describe(late)));

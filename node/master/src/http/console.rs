@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY};
-
 use axum::routing::get;
 
 use super::context::Context;
@@ -21,20 +20,41 @@ macro_rules! embed {
 
 pub(super) fn files() -> Router<Arc<Context>> {
     let files = embed!(
+        "address.js",
         "api.js",
-        "dom.js",
-        "fold.js",
-        "format.js",
-        "hostmap.js",
-        "hosts.js",
-        "job.js",
-        "jobs.js",
-        "logs.js",
+        "job/excerpt.js",
+        "job/host-map.js",
+        "job/output.js",
+        "job/page.js",
+        "job/part.js",
+        "job/steps.js",
+        "job/watcher.js",
         "main.js",
-        "overview.js",
-        "plot.js",
-        "trends.js",
-        "watcher.js",
+        "pages/alerts.js",
+        "pages/approvals.js",
+        "pages/artifacts.js",
+        "pages/audit.js",
+        "pages/batches.js",
+        "pages/capacity.js",
+        "pages/host.js",
+        "pages/hosts.js",
+        "pages/jobs.js",
+        "pages/overview.js",
+        "pages/syncs.js",
+        "pages/trends.js",
+        "pages/workload-logs.js",
+        "pages/workload.js",
+        "pages/workloads.js",
+        "rights.js",
+        "ui/controls.js",
+        "ui/dom.js",
+        "ui/format.js",
+        "ui/history-search.js",
+        "ui/host-sets.js",
+        "ui/live.js",
+        "ui/patch.js",
+        "ui/plot.js",
+        "ui/tables.js",
         "icon.svg",
         "style.css"
     );

@@ -51,6 +51,7 @@ pub(super) fn all() -> Vec<Route> {
         route(post, "/v1/hosts/drain", Right(Admin), hosts::drain, "Keeps jobs that do not name these hosts off them, and silences their alerts."),
         route(post, "/v1/hosts/undrain", Right(Admin), hosts::undrain, "Ends drains."),
         route(post, "/v1/hosts/revoke", Right(Admin), hosts::revoke, "Shuts hosts out, and frees their names."),
+        route(get, "/v1/hosts/{host}/instances", User, workloads::on_host, "The instances of the caller's workloads on one host."),
         route(get, "/v1/groups", User, hosts::groups, "Lists groups."),
         route(post, "/v1/groups", Right(Admin), hosts::set_group, "Makes or changes a group."),
         route(delete, "/v1/groups/{name}", Right(Admin), hosts::remove_group, "Removes a group."),

@@ -237,7 +237,10 @@ impl Leader {
                 (CallKind::Interruption, control(job, JobControl::Cancel { force: false }))
             }
             Action::Hold(job) => (CallKind::Interruption, control(job, JobControl::Hold)),
-            Action::Continue(job) => (CallKind::Unheeded, control(job, JobControl::Continue)),
+            Action::Continue(job) => {
+                let pause = self.core.pause_of(job);
+                (CallKind::Unheeded, control(job, JobControl::Continue { pause }))
+            }
         };
         self.call(cx, OpenCall { request: call.request, kind }, request);
     }

@@ -60,6 +60,15 @@ pub struct JobRecord {
     /// The job is inherited, and waits for `covey job continue`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_suspended: bool,
+    /// A user has ended one of the job's pauses.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_continued: bool,
+    /// The job that this one runs again, or the run of a flow that this one resumes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_of: Option<JobId>,
+    /// The jobs that have run this one again, oldest first. A flow has `resumed_by` instead.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub retried_by: Vec<JobId>,
     /// The master is the transfer's source or sink.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_on_master: bool,
@@ -131,6 +140,9 @@ impl JobRecord {
             input_of: None,
             is_inherited: false,
             is_suspended: false,
+            was_continued: false,
+            retry_of: None,
+            retried_by: Vec::new(),
             is_on_master: false,
             step_of: None,
             resumes: None,

@@ -295,7 +295,7 @@ impl Subscriber {
 async fn act_on_answer(client: Arc<Client>, id: JobId, is_flow: bool) {
     for _ in 0..MAX_ANSWER_LINES {
         let acted = match prompt::read_answer().await {
-            Some(true) => client.continue_job(id).await,
+            Some(true) => client.continue_job(id, None).await,
             Some(false) if is_flow => client.cancel(id).await,
             Some(false) => client.hold(id).await,
             // A stray key is no answer.

@@ -12,7 +12,7 @@ use crate::http::context::{Answer, Shared};
 use crate::http::error::HttpError;
 use crate::http::json_body::JsonBody;
 use crate::http::responses::Lines;
-use crate::store::{AUDIT_HEAD, AuditFilter, Direction, ReadTables};
+use crate::store::{AUDIT_HEAD, AuditFilter, Direction, ReadTables, SearchWords};
 use crate::workers::JournalAuditor;
 
 const MAX_PAGE: usize = 1000;
@@ -36,7 +36,7 @@ pub(crate) struct AuditQuery {
     since_ms: Option<u64>,
     /// Only the records up to this Unix time, in milliseconds.
     until_ms: Option<u64>,
-    /// Only the records with this text in their actor or detail.
+    /// Only the records that have each of these words in their actor, action, job or detail, in any case.
     search: Option<String>,
 }
 
@@ -57,7 +57,7 @@ pub(crate) async fn list(
         hosts,
         since_ms,
         until_ms,
-        search: text,
+        search,
         ..
     } = query;
     let hosts = match hosts {
@@ -65,7 +65,15 @@ pub(crate) async fn list(
         None => None,
     };
     let [since, until] = [since_ms, until_ms].map(|ms| ms.map(Timestamp::from_ms));
-    let filter = AuditFilter { hosts, actor, action, job, since, until, text };
+    let filter = AuditFilter {
+        hosts,
+        actor,
+        action,
+        job,
+        since,
+        until,
+        words: SearchWords::new(search.as_deref()),
+    };
     let direction = if newest_first { Direction::Down } else { Direction::Up };
     let found =
         tokio::task::block_in_place(|| filter.search(&context.store, after, direction, limit))?;

@@ -30,6 +30,10 @@ pub(crate) struct ListQuery {
     /// Only the hosts with this text in their name, or at the start of an IP.
     search: Option<String>,
     online: Option<bool>,
+    /// `host`, `ip`, `zone`, `online`, `version`, or the name of a fact. The default is the order in which hosts enrolled.
+    sort: Option<String>,
+    #[serde(default)]
+    descending: bool,
     /// The `next` of the page before.
     after: Option<String>,
     /// At most 10,000, which is the default.
@@ -41,7 +45,7 @@ pub(crate) async fn list(
     Extension(caller): Authenticated,
     Query(query): Query<ListQuery>,
 ) -> Answer<Page<HostInfo>> {
-    let ListQuery { hosts, filter, search, online, after, limit } = query;
+    let ListQuery { hosts, filter, search, online, sort, descending, after, limit } = query;
     let selection = Selection {
         hosts: hosts.into_iter().collect(),
         filters: filter.into_iter().collect(),
@@ -51,7 +55,7 @@ pub(crate) async fn list(
     context
         .answer(SearchHosts {
             caller,
-            search: HostSearch { selection, search, online, after, limit },
+            search: HostSearch { selection, search, online, sort, descending, after, limit },
         })
         .await
 }

@@ -1,6 +1,5 @@
 //! Routes that list, show and control jobs.
 
-use crate::store::StoreError;
 use std::collections::BTreeSet;
 
 use axum::extract::{Path, Query};
@@ -11,6 +10,7 @@ use covey_master_core::request::{
     CancelHosts, ControlJob, NameHostsInHistory, PausedJobs, RouteToTerminal, SetRate, ShowJob,
 };
 use covey_master_core::{ApiError, JobControl, find_job, rfc3339};
+use covey_report::Reason;
 use covey_types::{HostId, JobId, Timestamp};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -21,7 +21,8 @@ use crate::http::error::HttpError;
 use crate::http::json_body::JsonBody;
 use crate::http::responses::Download;
 use crate::store::{
-    Approval, FileId, JobFilter, JobRecord, LOST, REQUESTS, ReadTables, left_out_hosts, usable_file,
+    Approval, FileId, JobFilter, JobRecord, LOST, REQUESTS, ReadTables, SearchWords, StoreError,
+    left_out_hosts, usable_file,
 };
 
 const DEFAULT_PAGE: usize = 100;
@@ -43,7 +44,7 @@ pub(crate) struct ListQuery {
     since_ms: Option<u64>,
     /// Only the jobs that were submitted at this Unix time, in milliseconds, or earlier.
     until_ms: Option<u64>,
-    /// Only the jobs with this text in their description.
+    /// Only the jobs that have each of these words in their id, user or description, in any case.
     search: Option<String>,
 }
 
@@ -57,6 +58,13 @@ pub(crate) struct CancelQuery {
     hosts: Option<String>,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ContinueQuery {
+    /// The job's `pause`. If the job has gone on from that pause, the answer is a 409. Only the first request to continue a job may leave this out.
+    pause: Option<String>,
+}
+
 /// Lists the newest job first.
 pub(crate) async fn list(
     context: Shared,
@@ -64,7 +72,7 @@ pub(crate) async fn list(
     Query(query): Query<ListQuery>,
 ) -> Answer<Page<JobInfo>> {
     let limit = query.limit.unwrap_or(DEFAULT_PAGE).clamp(1, MAX_PAGE);
-    let ListQuery { after, user, kind, state, hosts, since_ms, until_ms, search: text, .. } = query;
+    let ListQuery { after, user, kind, state, hosts, since_ms, until_ms, search, .. } = query;
     if user.as_ref().is_some_and(|user| !caller.owns(user)) {
         return Ok(Json(Page { items: Vec::new(), next: None }));
     }
@@ -81,7 +89,15 @@ pub(crate) async fn list(
         None => None,
     };
     let [since, until] = [since_ms, until_ms].map(|ms| ms.map(Timestamp::from_ms));
-    let filter = JobFilter { hosts, user, kind, state, since, until, text };
+    let filter = JobFilter {
+        hosts,
+        user,
+        kind,
+        state,
+        since,
+        until,
+        words: SearchWords::new(search.as_deref()),
+    };
     let found = block_in_place(|| filter.search(&context.store, after, limit))?;
     let with_results = |job| {
         Ok(JobInfo { on_hosts: filter.results_on_hosts(&context.store, &job)?, ..describe(job) })
@@ -117,7 +133,8 @@ pub(crate) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
         job.waiting = live.waiting;
         job.waiting_for = live.waiting_for;
         job.progress = live.progress;
-        job.paused = live.is_paused;
+        job.paused = live.pause.is_some();
+        job.pause = live.pause;
     }
     if job.kind != JobKind::Flow || job.summary.is_some() {
         let left_out = block_in_place(|| left_out_hosts(&context.store, id))?;
@@ -205,8 +222,9 @@ pub(crate) async fn resume(
     context: Shared,
     Extension(caller): Authenticated,
     Path(job): Path<JobId>,
+    Query(ContinueQuery { pause }): Query<ContinueQuery>,
 ) -> Answer<Affected> {
-    context.answer(ControlJob { caller, job, control: JobControl::Continue }).await
+    context.answer(ControlJob { caller, job, control: JobControl::Continue { pause } }).await
 }
 
 /// Fills in only what the job's record shows.
@@ -227,6 +245,10 @@ fn describe(job: JobRecord) -> JobInfo {
         resumes: job.resumes,
         step_of: job.step_of,
         paused: false,
+        pause: None,
+        retry_of: job.retry_of,
+        retried_by: job.retried_by.into_iter().chain(job.resumed_by).collect(),
+        rejection: job.stop.filter(|it| it.code == Some(Reason::Rejected)).map(|it| it.error),
         running: None,
         waiting: None,
         waiting_for: Vec::new(),

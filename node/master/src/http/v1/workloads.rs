@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use axum::extract::{Path, Query};
 use axum::{Extension, Json};
 use covey_api::{
-    DeployRequest, Deployed, DiscoveredTarget, EndpointInfo, Endpoints, InstanceInfo, Page,
-    RestartRequest, RollbackRequest, ScaleRequest, VersionInfo, Why, WorkloadInfo,
+    DeployRequest, Deployed, DiscoveredTarget, EndpointInfo, Endpoints, HostInstance, InstanceInfo,
+    Page, RestartRequest, RollbackRequest, ScaleRequest, VersionInfo, Why, WorkloadInfo,
 };
 use covey_master_core::request::{
-    ControlWorkload, Deploy, ExplainWorkload, ListEndpoints, ListInstances, ListVersions,
-    ListWorkloads, PromoteWorkload, RemoveWorkload, ShowWorkload,
+    ControlWorkload, Deploy, ExplainWorkload, ListEndpoints, ListHostInstances, ListInstances,
+    ListVersions, ListWorkloads, PromoteWorkload, RemoveWorkload, ShowWorkload,
 };
 use covey_master_core::{Caller, WorkloadControl};
 use schemars::JsonSchema;
@@ -66,6 +66,13 @@ pub(crate) struct DiscoveryQuery {
     port: Option<String>,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PromoteQuery {
+    /// The workload's `pause`. If the update has gone on from that pause, the answer is a 409.
+    pause: Option<String>,
+}
+
 pub(crate) async fn list(
     context: Shared,
     Extension(caller): Authenticated,
@@ -115,6 +122,14 @@ pub(crate) async fn instances(
     let next =
         items.last().filter(|_| items.len() >= INSTANCES_PER_PAGE).map(|it| it.index.to_string());
     Ok(Json(Page { items, next }))
+}
+
+pub(crate) async fn on_host(
+    context: Shared,
+    Extension(caller): Authenticated,
+    Path(host): Path<String>,
+) -> Answer<Vec<HostInstance>> {
+    context.answer(ListHostInstances { caller, host }).await
 }
 
 pub(crate) async fn versions(
@@ -180,8 +195,9 @@ pub(crate) async fn promote(
     context: Shared,
     Extension(caller): Authenticated,
     Path(name): Path<String>,
+    Query(PromoteQuery { pause }): Query<PromoteQuery>,
 ) -> Answer<WorkloadInfo> {
-    context.answer(PromoteWorkload { caller, name }).await
+    context.answer(PromoteWorkload { caller, name, pause }).await
 }
 
 pub(crate) async fn remove(

@@ -1,15 +1,21 @@
-// The fleet at a glance: its counts, its tree of zones, and what fires and runs.
+// The fleet at a glance: its counts, its tree of zones, its capacity, and what fires and runs.
 
-import { get } from "./api.js";
-import { card, element, link, live, state, table } from "./dom.js";
+import { get, withQuery } from "../api.js";
+import { can } from "../rights.js";
+import { card, element, link, state } from "../ui/dom.js";
+import { outOf } from "../ui/format.js";
+import { live } from "../ui/live.js";
+import { table } from "../ui/tables.js";
+import { ALERT_COLUMNS } from "./alerts.js";
+import { fleetCapacity } from "./capacity.js";
 import { jobTable } from "./jobs.js";
-import { alertTable } from "./logs.js";
 
-/** @import { Alert, Job, Page, Status, View, Zone } from "./types.js" */
+/** @import { Alert, Job, Page, Status, View, Zone } from "../types.js" */
 
 /** @type {View} */
-export function overview(signal) {
-  const counts = async () => {
+export function overview({ signal, me }) {
+  /** @param {AbortSignal} signal */
+  const counts = async (signal) => {
     /** @type {Status} */
     const status = await get("/v1/status", signal);
     /** @type {Page<Alert>} */
@@ -17,12 +23,7 @@ export function overview(signal) {
     /** @type {(title: string, text: string, tone: string) => Node} */
     const tile = (title, text, tone) => card(title, element("p", tone, text));
     /** @type {(title: string, some: number, all: number) => Node} */
-    const share = (title, some, all) =>
-      tile(
-        title,
-        `${some.toLocaleString("en")} of ${all.toLocaleString("en")}`,
-        some < all ? "warn" : "",
-      );
+    const share = (title, some, all) => tile(title, outOf(some, all), some < all ? "warn" : "");
     return [
       element(
         "div",
@@ -31,24 +32,33 @@ export function overview(signal) {
         share(`Masters online; ${status.leader} leads`, status.masters_online, status.masters),
         tile("Jobs running", `${status.running_jobs}`, ""),
         tile("Waiting for approval", `${status.pending}`, status.pending ? "warn" : ""),
-        tile("Alerts firing", `${status.alerts}`, status.alerts ? "bad" : ""),
+        tile(
+          can(me, "audit") ? "Alerts firing" : "Your alerts firing",
+          `${status.alerts}`,
+          status.alerts ? "bad" : "",
+        ),
       ),
-      firing.items.length > 0 && card("Alerts", alertTable(firing.items)),
+      firing.items.length > 0 && card("Alerts", table(firing.items, ALERT_COLUMNS, "")),
     ];
   };
-  const zones = async () => {
-    /** @type {Status} */
-    const status = await get("/v1/status", signal);
-    /** @type {{zones: Zone[]} | undefined} */
-    const topology = status.can.includes("admin") ? await get("/v1/topology", signal) : undefined;
-    return [topology && card("Zones", zoneTree(topology.zones))];
+  /** @param {AbortSignal} signal */
+  const zones = async (signal) => {
+    /** @type {{zones: Zone[]}} */
+    const topology = await get("/v1/topology", signal);
+    return [card("Zones", zoneTree(topology.zones))];
   };
-  const latest = async () => {
+  /** @param {AbortSignal} signal */
+  const latest = async (signal) => {
     /** @type {Page<Job>} */
-    const page = await get("/v1/jobs", signal, { limit: "8" });
-    return [card("Latest jobs", jobTable(page.items))];
+    const page = await get("/v1/jobs", signal, { limit: 8 });
+    return [card("Latest jobs", jobTable(page.items, "No jobs."))];
   };
-  return [live(signal, 3000, counts), live(signal, 10_000, zones), live(signal, 3000, latest)];
+  return [
+    live(signal, 3000, counts),
+    ...(can(me, "admin") ? [live(signal, 3000, zones)] : []),
+    fleetCapacity(signal),
+    live(signal, 3000, latest),
+  ];
 }
 
 /** @param {Zone[]} zones Each comes after its parent. */
@@ -68,7 +78,7 @@ function zoneTree(zones) {
       "div",
       "",
       parent != null && element("span", "faint", "└ "),
-      link(`#/hosts/${encodeURIComponent(`@zone:${zone}`)}`, zone),
+      link(withQuery("#/hosts", { search: `@zone:${zone}` }), zone),
     );
     made.style.marginLeft = `${18 * Math.max((depths.get(zone) ?? 0) - 1, 0)}px`;
     return made;
@@ -78,8 +88,7 @@ function zoneTree(zones) {
     {
       Zone: name,
       Health: health,
-      "Hosts online": (it) =>
-        `${it.online.toLocaleString("en")} of ${it.hosts.toLocaleString("en")}`,
+      "Hosts online": (it) => outOf(it.online, it.hosts),
       Relays: (it) =>
         element(
           "div",

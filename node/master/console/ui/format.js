@@ -1,6 +1,6 @@
 // Figures, as people read them.
 
-/** @import { Counts } from "./types.js" */
+/** @import { Amounts, Counts } from "../types.js" */
 
 const UNITS = ["B", "kB", "MB", "GB", "TB", "PB"];
 
@@ -18,12 +18,34 @@ export const seconds = (time) =>
       ? `${Math.round(time * 1000)} ms`
       : `${time.toFixed(time < 100 ? 1 : 0)} s`;
 
+/** Like `2 h 5 min`.
+ * @param {number} time In seconds. */
+export function duration(time) {
+  if (time < 60) return `${Math.round(time)} s`;
+  const minutes = Math.round(time / 60);
+  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+/** @type {(count: number) => string} */
+export const cpus = (count) => `${Number(count.toFixed(2)).toLocaleString("en")} CPUs`;
+
+/** @type {(amounts: Amounts) => string} */
+export const amounts = (amounts) => `${cpus(amounts.cpus)}, ${bytes(amounts.memory_bytes)}`;
+
+/** @type {(some: number, all: number) => string} */
+export const outOf = (some, all) => `${some.toLocaleString("en")} of ${all.toLocaleString("en")}`;
+
+/** Takes out what colours a terminal, or moves its cursor.
+ * @type {(output: string) => string} */
+// eslint-disable-next-line no-control-regex
+export const plain = (output) => output.replace(/\x1b\[[0-9;?]*[A-Za-z]|\r(?=\n)/g, "");
+
 /** A share that is short of all never shows as 100%.
  * @type {(share?: number | null) => string} */
 export const percent = (share) => (share == null ? "–" : `${Math.floor(share * 1000) / 10}%`);
 
 /** In the browser's time zone, like `2026-01-31 14:05:00`.
- * @type {(time: string) => string} */
+ * @type {(time: string | number) => string} */
 export const moment = (time) => new Date(time).toLocaleString("sv");
 
 /** @type {(count: number) => string} */

@@ -1,25 +1,34 @@
 // Rolled-up history, as plots and tables.
 
-import { get } from "./api.js";
-import { card, choice, element, live, table } from "./dom.js";
-import { bytes, percent, seconds } from "./format.js";
-import { plot, spark } from "./plot.js";
+import { setting } from "../address.js";
+import { get } from "../api.js";
+import { choice } from "../ui/controls.js";
+import { bar, card, element, linkTo } from "../ui/dom.js";
+import { bytes, percent, seconds } from "../ui/format.js";
+import { live } from "../ui/live.js";
+import { plot, spark } from "../ui/plot.js";
+import { table } from "../ui/tables.js";
 
-/** @import { Figures, Headroom, NamedFigures, Stats, View } from "./types.js" */
+/** @import { Figures, Headroom, NamedFigures, Stats, View } from "../types.js" */
+
+const SECONDS = new Map(Object.entries({ day: 86_400, month: 2_592_000, year: 31_536_000 }));
+const DEFAULT_SECONDS = 21_600;
 
 /** @type {View} */
-export function trends(signal) {
-  const since = choice("Time", [
-    ["21600", "6 hours"],
-    ["86400", "A day"],
-    ["2592000", "30 days"],
-    ["31536000", "A year"],
-  ]);
-  const draw = async () => {
+export function trends({ signal }) {
+  const since = choice("Time", "since", {
+    "": "6 hours",
+    day: "A day",
+    month: "30 days",
+    year: "A year",
+  });
+  /** @param {AbortSignal} signal */
+  const draw = async (signal) => {
+    const since_seconds = SECONDS.get(setting("since")) ?? DEFAULT_SECONDS;
     /** @type {Stats} */
-    const stats = await get("/v1/stats", signal, { since_seconds: since.value });
+    const stats = await get("/v1/stats", signal, { since_seconds });
     const times = stats.periods.map((it) => it.name);
-    /** @type {(name: string, tone: string, of: (period: Figures) => number | null | undefined) => import("./plot.js").Series} */
+    /** @type {(name: string, tone: string, of: (period: Figures) => number | null | undefined) => import("../ui/plot.js").Series} */
     const series = (name, tone, of) => ({
       name,
       tone,
@@ -87,7 +96,7 @@ export function trends(signal) {
           "Hosts that fail most",
           table(
             stats.failing_hosts,
-            { Host: (it) => it.host, Failures: (it) => it.failures },
+            { Host: (it) => linkTo("hosts", it.host), Failures: (it) => it.failures },
             "None has failed.",
           ),
         ),
@@ -96,7 +105,7 @@ export function trends(signal) {
       ),
     ];
   };
-  return [element("div", "bar", since), live(signal, 15_000, draw, [since])];
+  return [bar(since), live(signal, 15_000, draw)];
 }
 
 /** @param {string} name

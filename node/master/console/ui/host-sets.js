@@ -1,10 +1,12 @@
-// Folds names into a set, like `web[1-3,7]`, by the last number in each.
+// Sets of hosts, like `web[1-3,7]`.
 
+const MAX_SET_CHARS = 300;
 const collator = new Intl.Collator("en", { numeric: true });
 
 export const byName = collator.compare;
 
-/** @param {string[]} names */
+/** Folds names by the last number in each.
+ * @param {string[]} names */
 export function fold(names) {
   /** @type {Map<string, string[]>} */
   const patterns = new Map();
@@ -34,3 +36,22 @@ function ranges(numbers) {
   }
   return runs.map(([first, last]) => (first === last ? first : `${first}-${last}`)).join(",");
 }
+
+/** The names in a set that the master has folded, in order.
+ * @param {string} set
+ * @returns {Generator<string>} */
+export function* expand(set) {
+  for (const term of set.match(/([^,[]|\[[^\]]*\])+/g) ?? []) {
+    const [, before, ranges, after] = /^(.*?)\[(.*?)\](.*)$/.exec(term) ?? [];
+    if (ranges === undefined) yield term;
+    for (const range of ranges?.split(",") ?? []) {
+      const [first, last = first] = range.split("-");
+      for (let number = BigInt(first); number <= BigInt(last); number++)
+        yield* expand(before + `${number}`.padStart(first.length, "0") + after);
+    }
+  }
+}
+
+/** @type {(set: string) => string} */
+export const shorten = (set) =>
+  set.length > MAX_SET_CHARS ? `${set.slice(0, MAX_SET_CHARS)}…` : set;
