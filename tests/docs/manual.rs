@@ -45,7 +45,7 @@ macro_rules! pages {
         })*
     };
 }
-pages!(access api artifacts batches coming_from exec hosts incidents jobs monitoring operations policy releasing schedules secrets security services shell streams syncs transfers zones);
+pages!(access api artifacts batches coming_from console exec hosts incidents jobs monitoring operations policy releasing schedules secrets security services shell streams syncs transfers zones);
 
 fn pages() -> Vec<(String, String)> {
     let names = names_in(&in_repository("docs"));
