@@ -441,10 +441,8 @@ fn check_version(
     warnings.extend(warn_of_typos(env, spec, hosts.is_empty()));
     let view = WorkloadView { hosts: env.hosts, access: env.access, artifacts: env.artifacts };
     let is_shown = |host| viewer.scope.visible().is_none_or(|it| it.contains(&host));
-    let answer = env.workloads.preview(
+    let answer = env.workloads.admission(view, caller.name()).preview(
         env.cx,
-        view,
-        caller.name(),
         new,
         hosts.len(),
         is_dry_run.then_some(&is_shown),

@@ -9,11 +9,13 @@
 //! | `members` | How each host stands, and what a result means for it |
 //! | `place` | Whether two syncs would undo each other's work |
 //! | `rollout` | Whose turn it is, and when a release has passed |
-//! | `sync` | Which jobs one sync needs now, and how it stands |
+//! | `sync` | Which jobs one sync needs now |
+//! | `status` | What users are told |
 
 mod members;
 mod place;
 mod rollout;
+mod status;
 mod sync;
 #[cfg(test)]
 mod tests;

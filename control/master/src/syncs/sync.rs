@@ -1,19 +1,20 @@
-//! One sync: which jobs it needs now, and how it stands.
+//! One sync: which jobs it needs now.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use covey_access::Scope;
-use covey_api_types::{SyncHost, SyncHostState, SyncInfo, SyncState};
+
+use covey_api_types::{SyncHost, SyncInfo};
 use covey_hosts::Inventory;
 use covey_report::Status;
 use covey_spec::{ArtifactReference, JobRequest, Pace};
 use covey_types::{HostId, JobId, MonoTime, Timestamp};
 
-use super::SyncView;
 use super::members::Members;
 use super::place::Place;
 use super::rollout::{self, Step, Tally};
+use super::{SyncView, status};
 use crate::api::Caller;
 use crate::artifacts::Catalog;
 use crate::context::{Context, RECONNECT_MS, SyncResult, Timer};
@@ -25,16 +26,16 @@ use crate::store::{
 };
 
 pub(crate) struct Sync {
-    record: SyncRecord,
-    request: JobRequest,
-    pace: Pace,
+    pub(super) record: SyncRecord,
+    pub(super) request: JobRequest,
+    pub(super) pace: Pace,
     place: Place,
     /// The artifact's name, and the tag or version that is followed.
-    name: String,
-    label: String,
+    pub(super) name: String,
+    pub(super) label: String,
     pub(super) members: Members,
     /// Why the selection can no longer be worked out, as when its group has been removed. The members then stay as they were.
-    selection_error: Option<String>,
+    pub(super) selection_error: Option<String>,
     next_check: Option<MonoTime>,
     /// Since when some host has not been current, as of the last evaluation of alerts.
     behind_since: Option<MonoTime>,
@@ -420,116 +421,11 @@ impl Sync {
     }
 
     pub(crate) fn describe(&self, cx: &Context, view: SyncView) -> SyncInfo {
-        let SyncRecord { name, user, then, every_ms, target, passed, .. } = self.record.clone();
-        let tally = Tally::of(&self.members, &self.record, view.hosts, cx.now.wall);
-        let (state, note) = self.state(cx, view, &tally);
-        SyncInfo {
-            artifact: format!("{}:{}", self.name, self.label),
-            dest: self.request.as_push().and_then(|push| push.dest.clone()).unwrap_or_default(),
-            every_seconds: every_ms.map(|ms| ms as f64 / 1000.0),
-            // A flow asks in the very turn in which it has moved the tag.
-            version: view
-                .catalog
-                .resolve(&self.name, &self.label)
-                .map_or(target.version, |it| it.version.clone()),
-            passed_version: passed.map(|it| it.version),
-            hosts: self.members.all().len() as u32,
-            current: self.members.count_current() as u32,
-            failed: tally.failed,
-            name,
-            user,
-            then,
-            state,
-            note,
-        }
+        status::describe(self, cx, view)
     }
 
     pub(crate) fn describe_hosts(&self, hosts: &Hosts) -> Vec<SyncHost> {
-        let describe = |row: &SyncHostRecord| SyncHost {
-            host: hosts.name(row.host).into(),
-            version: row.version.clone(),
-            state: match &row.failure {
-                _ if !hosts.is_online(row.host) => SyncHostState::Offline,
-                _ if row.is_at(self.record.target.artifact) => SyncHostState::Current,
-                Some(_) => SyncHostState::Failed,
-                None => SyncHostState::Behind,
-            },
-            error: row.failure.as_ref().map(|it| it.error.clone()),
-            job: row.job.or(row.failure.as_ref().and_then(|it| it.job)),
-        };
-        self.members.all().map(describe).collect()
-    }
-
-    fn state(&self, cx: &Context, view: SyncView, tally: &Tally) -> (SyncState, Option<String>) {
-        let halted = |why: String| (SyncState::Halted, Some(why));
-        let rolling = |why: &str| (SyncState::Rolling, Some(why.into()));
-        let resume = format!("`covey sync resume {}` as {}", self.record.name, self.record.user);
-        if let Some(why) = &self.record.pause {
-            return (SyncState::Paused, Some(why.clone()));
-        }
-        if let Some(error) = &self.selection_error {
-            return halted(format!("its hosts cannot be worked out: {error}"));
-        }
-        // A flow asks in the very turn in which it has moved the tag.
-        if view
-            .catalog
-            .resolve(&self.name, &self.label)
-            .is_some_and(|it| it.id() != self.record.target.artifact)
-        {
-            return rolling("the tag has just moved");
-        }
-        if let Some(rollout) = &self.record.rollout {
-            match (
-                &rollout.prefetch,
-                rollout::next_step(rollout, &self.pace, tally, false, cx.now.wall),
-            ) {
-                (Prefetch::Refused(why), _) => {
-                    return halted(format!("{why}; {resume} tries again"));
-                }
-                (Prefetch::Running(job), _) if self.needs_approval(view) => {
-                    return rolling(&format!(
-                        "job {job} fetches the version first, once a second person has approved it"
-                    ));
-                }
-                (Prefetch::Running(job), _) => {
-                    return rolling(&format!("job {job} fetches the version first"));
-                }
-                // The hosts that are offline may only be finding a new leader.
-                (_, Step::Halt) if tally.failed == 0 && view.hosts.may_be_reconnecting(cx) => {
-                    return rolling("hosts are reconnecting");
-                }
-                (_, Step::Halt) => {
-                    let Tally { errors, .. } = tally;
-                    return halted(format!(
-                        "{errors} of the {} hosts that have had their turn have failed or gone offline; move the tag, or mend them and run {resume}",
-                        rollout.started
-                    ));
-                }
-                (_, Step::AwaitResume) => {
-                    return rolling(&format!(
-                        "wave {} has ended, and {resume} starts the next",
-                        rollout.waves
-                    ));
-                }
-                (_, Step::PauseUntil(_)) => {
-                    return rolling(&format!("pausing after wave {}", rollout.waves));
-                }
-                _ => {}
-            }
-        }
-        if tally.under_way > 0 || !tally.waiting.is_empty() {
-            (SyncState::Rolling, None)
-        } else if tally.failed > 0 {
-            (SyncState::Failed, None)
-        } else if tally.offline > 0 && view.hosts.may_be_reconnecting(cx) {
-            rolling("hosts may still be reconnecting")
-        } else if self.members.count_current() == 0 {
-            rolling("none of its hosts is online and undrained")
-        } else if self.record.rollout.is_some() {
-            (SyncState::Rolling, None)
-        } else {
-            (SyncState::Current, None)
-        }
+        status::describe_hosts(self, hosts)
     }
 
     /// Gives the target to the hosts whose turn it is. Returns the prefetch, if that is due.

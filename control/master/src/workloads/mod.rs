@@ -5,6 +5,11 @@
 //! | Module | Decides |
 //! |---|---|
 //! | `catalog` | Who may see which workload |
+//! | `admission` | Whether a new version is within its quota, and what it would change |
+//! | `fleet` | Nothing: it has what all workloads share |
+//! | `reports` | What a host's report changes in the records |
+//! | `retention` | When a batch that has ended is removed |
+//! | `running_task` | Which task a shell enters |
 //! | `instances` | Nothing: it has every instance, each host's promises, and the endpoints |
 //! | `pools`, `placer` | Which hosts a version may use, and which of them the scheduler chooses |
 //! | `silence` | When a silent host is given up |
@@ -18,11 +23,13 @@
 //! | `assignments` | What is sent to hosts |
 //! | `describe`, `usage`, `alerts` | What users are told |
 
+mod admission;
 mod alerts;
 mod assignments;
 mod batch;
 mod catalog;
 mod describe;
+mod fleet;
 mod instances;
 mod placer;
 mod pools;
@@ -30,6 +37,9 @@ mod queue;
 mod quota;
 mod reconcile;
 mod reconcile_batch;
+mod reports;
+mod retention;
+mod running_task;
 mod silence;
 mod slot;
 #[cfg(test)]
@@ -39,54 +49,45 @@ mod usage;
 mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
-use covey_api_types::{Capacity, Deployed, QuotaInfo, WorkloadState};
+use covey_api_types::{Capacity, QuotaInfo, WorkloadState};
 use covey_scheduler::Ledger;
-use covey_spec::InstanceTask;
-use covey_types::{HostId, JobId, MonoTime};
-use covey_wire::{Goal, Report};
-use covey_workload::{
-    Cause, InstanceReason, InstanceState, InstanceStatus, Kind, Priority, Usage, differences,
-};
+use covey_types::{HostId, JobId};
+use covey_wire::Report;
+use covey_workload::{Kind, Priority};
 
+use self::admission::{Admission, new_record, version_record};
 use self::assignments::Assignments;
 use self::catalog::Catalog;
 pub(crate) use self::describe::Described;
-use self::instances::{Instance, Instances, Key, Shape};
-use self::pools::Pools;
+use self::fleet::Fleet;
+use self::instances::Instance;
 use self::queue::Queue;
 use self::quota::Account;
 use self::reconcile::Reconciler;
 use self::reconcile_batch::BatchReconciler;
-use self::silence::Silence;
+use self::reports::ReportRecorder;
+pub(crate) use self::running_task::RunningTask;
 use self::workload::InUse;
 pub(crate) use self::workload::{Version, Workload};
 use crate::access::Access;
 use crate::alerts::Alerts;
-use crate::api::{Caller, LogSource};
+use crate::api::Caller;
 use crate::artifacts::Artifacts;
-use crate::context::{Context, Timer, Urgency};
-use crate::defect::Defect;
+use crate::context::{Context, Timer};
+
 use crate::error::ApiError;
 use crate::hosts::{Changed, Hosts};
 use crate::store::{
-    INSTANCES, NewVersion, ReadTables, Reruns, StoreError, UserRecord, VERSIONS, VersionOutcome,
-    VersionRecord, WORKLOADS, WorkloadId, WorkloadRecord,
+    INSTANCES, NewVersion, ReadTables, Reruns, StoreError, UserRecord, VERSIONS, WORKLOADS,
+    WorkloadId,
 };
 
-/// What a host reports waits this long for other writes to share its commit.
-const STORE_STATUS_WITHIN: Urgency = Urgency { within_ms: 50 };
 /// Workloads that wait for room look again this long after some has come free, and a millisecond later for each thousand hosts.
 const RETRY_MS: u64 = 1;
 /// Preemptible ones also look again this many times less often, since a host stops being short of memory with no event.
 const SLOW_RETRY_FACTOR: u64 = 20;
 const SLOW_RETRY_MS: u64 = 1000;
-/// Of a user's batches that would be removed by themselves, only this many are kept.
-const ENDED_BATCHES_KEPT: usize = 1000;
-/// A reconciliation visits each index that is not settled. With a rest of 1 ms for this many, that takes a small share of the time.
-const INDICES_PER_MS_OF_REST: usize = 200;
-
 pub(crate) struct Workloads {
     pub(crate) catalog: Catalog,
     system: BTreeSet<WorkloadId>,
@@ -100,69 +101,12 @@ pub(crate) struct Workloads {
     assignments: Assignments,
 }
 
-/// What all workloads share.
-#[derive(Default)]
-struct Fleet {
-    instances: Instances,
-    pools: Pools,
-    silence: Silence,
-    /// The end of the last rest that a large workload has been given.
-    rests_until: MonoTime,
-}
-
 /// What decisions about workloads depend on.
 #[derive(Clone, Copy)]
 pub(crate) struct WorkloadView<'a> {
     pub(crate) hosts: &'a Hosts,
     pub(crate) access: &'a Access,
     pub(crate) artifacts: &'a Artifacts,
-}
-
-/// A task that a shell can enter.
-pub(crate) struct RunningTask {
-    pub(crate) task: InstanceTask,
-    pub(crate) host: HostId,
-    pub(crate) user: Option<String>,
-}
-
-impl Fleet {
-    /// Returns until when a workload rests after a visit of this many indices. Large ones take turns, and small ones never wait.
-    fn book_rest(&mut self, now: MonoTime, indices: usize) -> MonoTime {
-        match indices / INDICES_PER_MS_OF_REST {
-            0 => now,
-            ms => {
-                self.rests_until = self.rests_until.max(now).plus_ms(ms as u64);
-                self.rests_until
-            }
-        }
-    }
-
-    fn unsettle_all(&mut self, view: WorkloadView, workload: &mut Workload) {
-        workload.unsettled.extend(self.instances.of(workload.record.id).map(|it| it.record.index));
-        match workload.spec().kind {
-            Kind::Service | Kind::Reservation => workload.unsettled.extend(0..workload.count()),
-            Kind::Batch => {
-                let queued = workload.batch.iter().flat_map(|it| it.queued.iter().copied());
-                workload
-                    .unsettled
-                    .extend(queued.chain(0..workload.spec().count).collect::<Vec<_>>());
-            }
-            Kind::System => {
-                let pool =
-                    self.pools.get(view.hosts.registry.inventory(), &workload.spec().constraints);
-                workload.unsettled.extend(pool.unwrap_or_default().iter().map(|host| host.0));
-            }
-        }
-    }
-
-    fn considered_pool(&mut self, view: WorkloadView, version: &Version) -> Arc<Vec<HostId>> {
-        let pool = self
-            .pools
-            .get(view.hosts.registry.inventory(), &version.record.spec.constraints)
-            .unwrap_or_default();
-        pool.iter().for_each(|&host| self.instances.consider(view.hosts, host));
-        pool
-    }
 }
 
 impl Workloads {
@@ -184,7 +128,7 @@ impl Workloads {
             fleet.instances.index(cx, view.hosts, record, shape);
         }
         for instance in fleet.instances.iter().filter(|it| it.record.status.has_output) {
-            list_logs(&mut catalog, view, instance, instance.has_ended());
+            reports::list_logs(&mut catalog, view.hosts, instance, instance.has_ended());
         }
         let leases =
             catalog.iter().flat_map(Workload::versions).filter_map(|it| it.shape.spec.lease_ms);
@@ -219,43 +163,17 @@ impl Workloads {
         Described { workload, fleet: &mut self.fleet, view, held }
     }
 
-    /// Finds the task that `NAME/INDEX` or `NAME/INDEX/TASK` stands for, in a workload of the caller's. By default it is the first.
     pub(crate) fn find_task(&self, caller: &Caller, target: &str) -> Result<RunningTask, ApiError> {
-        let mut parts = target.splitn(3, '/');
-        let (Some(name), Some(Ok(index)), task) =
-            (parts.next(), parts.next().map(str::parse), parts.next())
-        else {
-            return Err(ApiError::invalid(format!(
-                "{target:?} is not an instance, like web/0 or web/0/server"
-            )));
-        };
-        let workload = self.catalog.find_own(caller, name)?;
-        let running = self.fleet.instances.at(workload.record.id, index).filter(|it| {
-            it.is_active()
-                && it.record.status.state == InstanceState::Running
-                && workload.spec().kind != Kind::Reservation
-        });
-        let instance = running.max_by_key(|it| it.listed_at.is_some()).ok_or_else(|| {
-            ApiError::conflict(format!(
-                "{name}/{index} is not running; see `covey workload show {name}`"
-            ))
-        })?;
-        let Shape { deployer, spec, .. } = &*instance.shape;
-        if !spec.secrets().is_empty() && !caller.owns(deployer) {
-            return Err(ApiError::forbidden(format!(
-                "{name}/{index} has secrets of {deployer}'s, who has deployed it"
-            )));
-        }
-        let tasks = Vec::from_iter(spec.tasks.keys().map(String::as_str));
-        let number =
-            tasks.iter().position(|&it| task.is_none_or(|task| it == task)).ok_or_else(|| {
-                ApiError::not_found(format!("{name} has no such task; it has {}", tasks.join(", ")))
-            })?;
-        Ok(RunningTask {
-            task: InstanceTask { instance: instance.record.id, number },
-            host: instance.record.host,
-            user: spec.user.clone(),
-        })
+        running_task::find(&self.catalog, &self.fleet.instances, caller, target)
+    }
+
+    /// Checks and describes the versions that `by` asks for.
+    pub(crate) fn admission<'a>(
+        &'a mut self,
+        view: WorkloadView<'a>,
+        by: &'a str,
+    ) -> Admission<'a> {
+        Admission { catalog: &self.catalog, fleet: &mut self.fleet, view, by }
     }
 
     /// Has a workload once for each of its instances there.
@@ -301,67 +219,6 @@ impl Workloads {
             .instances
             .on(host)
             .any(|it| it.is_active() && it.shape.spec.artifacts().any(|it| it == reference))
-    }
-
-    /// Checks a version against its quota, for which a system workload has `hosts` instances. Says what it would change and, if `is_shown` is given, where its instances would go.
-    pub(crate) fn preview(
-        &mut self,
-        cx: &mut Context,
-        view: WorkloadView,
-        by: &str,
-        new: &NewVersion,
-        hosts: usize,
-        is_shown: Option<&dyn Fn(HostId) -> bool>,
-    ) -> Result<Deployed, ApiError> {
-        let unborn = Workload::new(new_record(JobId(0), by, new), Vec::new());
-        let known = self.catalog.named(&new.spec.name);
-        let workload = known.unwrap_or(&unborn);
-        let record = version_record(cx, workload, by, new);
-        // Another user's rights may place what those of the last could not.
-        let takes_over = |it: &Workload| {
-            let deployer = &it.current().record.deployer;
-            *deployer != record.deployer
-                && (it.standing.pending > 0 || view.access.users.active(deployer).is_err())
-        };
-        let changed = new.restarts
-            || new.reruns.is_some()
-            || known.is_some_and(|it| it.current().record.revision != record.revision)
-            || known
-                .is_none_or(|it| it.record.is_stopped || *it.spec() != new.spec || takes_over(it));
-        let mut answer = Deployed {
-            name: new.spec.name.clone(),
-            kind: new.spec.kind,
-            version: if changed { record.number } else { workload.record.current },
-            changed,
-            restarts: known.is_some_and(|it| {
-                !it.record.is_stopped && it.current().record.revision != record.revision
-            }),
-            differences: differences(known.map(Workload::spec), &new.spec),
-            first_instance: (changed && is_shown.is_none() && new.spec.kind == Kind::Batch)
-                .then(|| cx.next_job_id()),
-            ..Deployed::default()
-        };
-        let version = Version::new(record);
-        if changed && !cx.defect.is(Defect::IgnoresQuotas) {
-            let goes_on =
-                known.filter(|it| it.current().record.revision == version.record.revision);
-            let count = match (new.spec.kind, goes_on.and_then(|it| it.batch.as_ref())) {
-                (Kind::System, _) => hosts as u32,
-                (_, Some(batch)) => batch.open_after(&new.spec, new.reruns),
-                (_, None) => new.spec.count,
-            };
-            let deployer = view.access.users.named(&version.record.deployer)?;
-            self.account(deployer, new.spec.instance.priority).admit(known, &version, count)?;
-            let secrets = new.spec.instance.secrets();
-            view.access.secrets.check(&deployer.name, secrets.iter().copied())?;
-        }
-        if let Some(is_shown) = is_shown {
-            let plan = Described { workload, fleet: &mut self.fleet, view, held: BTreeSet::new() }
-                .plan(cx, &version, is_shown);
-            (answer.placements, answer.preemptions, answer.why) =
-                (plan.placements, plan.preemptions, plan.why);
-        }
-        Ok(answer)
     }
 
     pub(crate) fn deploy(
@@ -642,19 +499,16 @@ impl Workloads {
         if !self.assignments.admit_report(view, host, &report) {
             return;
         }
-        for (id, status) in report.instances {
-            match self.fleet.instances.find_on(host, id) {
-                Some(key) => self.handle_status(cx, view, key, status),
-                None if self.assignments.has_assigned(host) => {}
-                None => _ = self.fleet.instances.news.hosts.insert(host),
-            }
+        let mut recorder = ReportRecorder {
+            catalog: &mut self.catalog,
+            instances: &mut self.fleet.instances,
+            hosts: view.hosts,
+        };
+        let outcome = recorder.record(cx, host, report);
+        if outcome.has_unknown_instances && !self.assignments.has_assigned(host) {
+            self.fleet.instances.news.hosts.insert(host);
         }
-        let known = |(id, usage)| Some((self.fleet.instances.find_on(host, id)?, usage));
-        let measured = Vec::from_iter(report.usage.into_iter().filter_map(known));
-        if !measured.is_empty() {
-            self.fleet.instances.note_usage(host, &measured);
-            measured.iter().for_each(|(key, usage)| self.record_usage(cx, *key, usage));
-        }
+        outcome.changed.into_iter().for_each(|key| self.unsettle(cx, key.workload, key.index));
         self.pass_on_news(cx, view);
     }
 
@@ -671,19 +525,7 @@ impl Workloads {
     /// Raises and resolves alerts, and removes the batches that have been kept for long enough.
     pub(crate) fn evaluate(&mut self, cx: &mut Context, view: WorkloadView, alerts: &mut Alerts) {
         alerts::evaluate(cx, &mut self.catalog, alerts);
-        let ended = self
-            .catalog
-            .iter()
-            .filter_map(|it| Some((it.record.ended_at?, it.spec().keep_for_ms?, &it.record)));
-        let mut ended = Vec::from_iter(ended);
-        ended.sort_by_key(|it| std::cmp::Reverse(it.0));
-        let mut kept = BTreeMap::<&str, usize>::new();
-        let expired = ended.into_iter().filter(|&(ended_at, keep_for_ms, record)| {
-            let count = kept.entry(&record.owner).or_default();
-            *count += 1;
-            *count > ENDED_BATCHES_KEPT || cx.now.wall >= ended_at.plus_ms(keep_for_ms)
-        });
-        for id in Vec::from_iter(expired.map(|(.., record)| record.id)) {
+        for id in retention::expired_batches(&self.catalog, cx.now.wall) {
             // One that may still hold a lease is removed at a later evaluation.
             _ = self.remove(cx, view, id);
         }
@@ -696,63 +538,6 @@ impl Workloads {
     /// Oldest first.
     fn batches_in(&self, band: Priority) -> Vec<WorkloadId> {
         self.batches.range((band, JobId(0))..=(band, JobId(u64::MAX))).map(|it| it.1).collect()
-    }
-
-    fn record_usage(&mut self, cx: &mut Context, key: Key, usage: &Usage) {
-        let (Some(instance), Some(workload)) =
-            (self.fleet.instances.get(key), self.catalog.get_mut(key.workload))
-        else {
-            return;
-        };
-        let mut has_grown = false;
-        for (task, &used) in instance.shape.spec.tasks.keys().zip(&usage.tasks) {
-            has_grown |= usage::record(&mut workload.record.usage, cx.now.wall, task, used);
-        }
-        if has_grown {
-            cx.with_urgency(STORE_STATUS_WITHIN, |cx| workload.save(cx));
-        }
-    }
-
-    fn handle_status(
-        &mut self,
-        cx: &mut Context,
-        view: WorkloadView,
-        key: Key,
-        mut status: InstanceStatus,
-    ) {
-        let Some(instance) = self.fleet.instances.get(key) else { return };
-        status.ports.retain(|name, _| instance.shape.spec.ports().any(|(known, _)| known == name));
-        status.cause = status.cause.map(|it| Cause::new(it.reason, it.error).into());
-        status.is_healthy &= instance.record.goal == Goal::Run;
-        let (host, had_output) = (instance.record.host, instance.record.status.has_output);
-        let unbroken =
-            instance.healthy_since.filter(|_| status.restarts == instance.record.status.restarts);
-        let healthy_since = status.is_healthy.then(|| unbroken.unwrap_or(cx.now.steady));
-        let mut has_changed = healthy_since != instance.healthy_since;
-        self.fleet.instances.set_healthy_since(key, healthy_since);
-        if status.has_ended
-            && status.cause.as_ref().is_some_and(|it| it.reason == InstanceReason::Preempted)
-        {
-            self.fleet.instances.note_eviction(host, cx.now.steady);
-        }
-        if status.has_output
-            && (status.has_ended || !had_output)
-            && let Some(instance) = self.fleet.instances.get(key)
-        {
-            list_logs(&mut self.catalog, view, instance, status.has_ended);
-        }
-        cx.with_urgency(STORE_STATUS_WITHIN, |cx| {
-            has_changed |= self.fleet.instances.update(cx, view.hosts, key, |it| {
-                // A host ends an instance by itself when it has run once, or is evicted.
-                if status.has_ended {
-                    it.goal = Goal::Stop;
-                }
-                it.status = status;
-            })
-        });
-        if has_changed {
-            self.unsettle(cx, key.workload, key.index);
-        }
     }
 
     fn change(
@@ -825,56 +610,5 @@ impl Workloads {
                 .into_iter()
                 .for_each(|id| self.unsettle(cx, id, host.0));
         }
-    }
-}
-
-/// Tells the followers of a batch of an instance's logs.
-fn list_logs(catalog: &mut Catalog, view: WorkloadView, instance: &Instance, has_ended: bool) {
-    let workload = catalog
-        .get_mut(instance.record.workload)
-        .filter(|it| it.current().record.revision == instance.record.revision);
-    if let Some(batch) = workload.and_then(|it| it.batch.as_mut()) {
-        batch.logs.extend(instance.log_sources(view.hosts).map(|it| LogSource { has_ended, ..it }));
-    }
-}
-
-fn new_record(id: WorkloadId, by: &str, new: &NewVersion) -> WorkloadRecord {
-    WorkloadRecord {
-        id,
-        name: new.spec.name.clone(),
-        owner: by.into(),
-        current: 0,
-        stable: None,
-        scaled_to: None,
-        awaits_others: false,
-        is_stopped: false,
-        update: None,
-        ended_at: None,
-        usage: Vec::new(),
-    }
-}
-
-fn version_record(
-    cx: &mut Context,
-    workload: &Workload,
-    by: &str,
-    new: &NewVersion,
-) -> VersionRecord {
-    // An admin who scales another's workload does not lend it an admin's rights.
-    let deployer =
-        new.deployer.clone().filter(|_| by != workload.record.owner).unwrap_or_else(|| by.into());
-    VersionRecord {
-        number: workload.next_number(),
-        revision: workload
-            .revision_for(&new.spec, &deployer)
-            .filter(|_| !new.restarts)
-            .unwrap_or_else(|| cx.next_job_id()),
-        spec: new.spec.clone(),
-        by: by.into(),
-        deployer,
-        created_at: cx.now.wall,
-        cause: new.cause.clone(),
-        allow_dangerous: new.allow_dangerous,
-        outcome: VersionOutcome::Updating,
     }
 }
