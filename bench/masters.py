@@ -5,6 +5,8 @@ import os
 import subprocess
 import time
 from collections import defaultdict
+from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from statistics import median
 
@@ -126,6 +128,41 @@ def mixed_jobs(lab: Lab, fleet: Fleet) -> dict[str, list[Word]]:
     }
 
 
+def mixed_workloads(lab: Lab, fleet: Fleet) -> Callable[[], dict[str, float]]:
+    """Returns a round of a release by a sync, an update of a service, and a batch."""
+    service = fleet.data / "app.toml"
+    service.write_text(
+        "name = 'app'\nhosts = 'h*'\ncount = 8\nupdate.healthy_for = '0s'\n"
+        "[task.main]\nargv = ['sleep', '1000{version}']\ncpus = 0.01\n"
+        "health = { command = 'true' }\n"
+    )
+    batch = fleet.data / "batch.toml"
+    batch.write_text(
+        "name = 'batch'\nkind = 'batch'\nhosts = 'h*'\ncount = 16\n"
+        "[task.main]\ncommand = 'echo $COVEY_INDEX'\ncpus = 0.01\n"
+    )
+    versions = count(1)
+
+    def publish(version: int) -> float:
+        put = timed([fleet.command("artifact", "put", f"app:{version}", lab.payload)])
+        return put + timed([fleet.command("artifact", "tag", f"app:{version}", "prod")])
+
+    def one_round() -> dict[str, float]:
+        version = next(versions)
+        seconds = {
+            "release": publish(version) + timed([fleet.command("sync", "wait", "app")]),
+            "update": timed([fleet.command("deploy", service, "--param", f"version={version}")]),
+            "batch": timed([fleet.command("deploy", batch, "--restart")]),
+        }
+        run(*fleet.command("artifact", "remove", f"app:{version - 1}"))
+        return seconds
+
+    publish(0)
+    dest = f"{lab.inbox('{host}')}/synced"
+    run(*fleet.command("sync", "add", "app", "-a", "artifact://app:prod", dest, "--every", "10s"))
+    return one_round
+
+
 def show_fives(name: str, minutes: dict[int, list[float]]) -> list[float]:
     """The median of each 5 minutes."""
     fives = [
@@ -137,13 +174,14 @@ def show_fives(name: str, minutes: dict[int, list[float]]) -> list[float]:
 
 
 def soak(_: int) -> list[Figure]:
-    """30 minutes of mixed jobs, on three masters and 8 hosts, half of them behind a relay"""
+    """30 minutes of jobs, syncs, services and batches, on three masters, a relay and 7 hosts"""
     with open_lab(8, 4 << 20, networks=FOLLOWERS) as lab:
         flags = dict.fromkeys(("master", *FOLLOWERS), SOAK_FLAGS)
+        flags |= dict.fromkeys(lab.hosts, ["--resource", "cpus=4", "--resource", "memory=4GB"])
         fleet = Fleet(lab, flags, zones="[zone.a]\nrelays = 'h5'\nhosts = 'h[6-8]'")
         leader, *followers = grow(fleet)
         parts = {"leader": [leader], "followers": followers, "agents": fleet.agents}
-        jobs, rounds = mixed_jobs(lab, fleet), 0
+        jobs, workloads, rounds = mixed_jobs(lab, fleet), mixed_workloads(lab, fleet), 0
         clients = start_clients(fleet, 60 * SOAK_MINUTES, ["h1"])
         samples: Series = defaultdict(lambda: defaultdict(list))
         beside: Series = defaultdict(lambda: defaultdict(list))
@@ -152,6 +190,8 @@ def soak(_: int) -> list[Figure]:
             lab.make_payload(4 << 20)
             for kind, command in jobs.items():
                 samples[f"{kind}, ms"][minute].append(1000 * timed([command]))
+            for kind, seconds in workloads().items():
+                samples[f"{kind}, ms"][minute].append(1000 * seconds)
             for part, daemons in parts.items():
                 memory = max(memory_mb(it.pid, "VmRSS") for it in daemons)
                 descriptors = max(len(os.listdir(f"/proc/{it.pid}/fd")) for it in daemons)
@@ -169,6 +209,7 @@ def soak(_: int) -> list[Figure]:
     lasts = {name: show_fives(name, minutes)[-1] for name, minutes in beside.items()}
     figures = [
         Figure("jobs", total),
+        Figure("releases, updates and batches, of each", rounds),
         Figure("the relay's heap, MB", lasts["h5's heap, MB"], at_most=25),
     ]
     for name, minutes in samples.items():

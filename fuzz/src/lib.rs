@@ -1,19 +1,25 @@
 //! Each target reads bytes as a daemon would, and gives the result to the logic that would get it.
 //! It panics on a fault, and otherwise says whether the bytes got past the decoder.
 
+mod agent_ports;
 mod control;
 mod flows;
 mod payload;
 mod requests;
 mod stream;
 mod swarm;
+mod terminal;
+mod workloads;
 
+pub use agent_ports::{dns, registry};
 pub use control::{control_down, control_up, handshake, job, signed};
 pub use flows::flow;
 pub use payload::{compressed, manifest, recipe};
 pub use requests::{api, texts};
 pub use stream::stream;
 pub use swarm::{to_downloader, to_uploader};
+pub use terminal::terminal;
+pub use workloads::{encrypted, workload_file};
 
 use covey_base::frame;
 use futures_util::FutureExt;
@@ -44,6 +50,11 @@ pub fn targets() -> Vec<Target> {
         ("manifest", manifest, [false, true].map(payload::manifest_seed).into()),
         ("compressed", compressed, vec![payload::compressed_seed()]),
         ("recipe", recipe, vec![payload::recipe_seed()]),
+        ("workload_file", workload_file, workloads::file_seeds()),
+        ("encrypted", encrypted, workloads::message_seeds()),
+        ("terminal", terminal, framed(&terminal::seeds())),
+        ("dns", dns, agent_ports::dns_seeds()),
+        ("registry", registry, agent_ports::registry_seeds()),
     ]
 }
 

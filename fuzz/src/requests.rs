@@ -3,6 +3,7 @@
 use covey_access::Policy;
 use covey_access::danger::{CommandText, RuleSet};
 use covey_api::*;
+use covey_chunking::{Filter, FilterRules};
 use covey_hosts::{Host, Inventory, Selection};
 use covey_report::{Event, Tagged};
 use covey_spec::{
@@ -31,6 +32,11 @@ pub fn api(bytes: &[u8]) -> bool {
             }
         }),
         json(bytes, drop::<FromEndpoint>) | json(bytes, drop::<ToEndpoint>),
+        json(bytes, |it: SyncRequest| job_request(it.job)),
+        json(bytes, |it: DeployRequest| _ = covey_workload::parse_file(&it.file, &it.params)),
+        json(bytes, drop::<QuotaRequest>)
+            | json(bytes, drop::<SecretRequest>)
+            | json(bytes, drop::<DrainRequest>),
         json(bytes, drop::<ScheduleRequest>),
         json(bytes, drop::<SealBatch>) | json(bytes, drop::<Recipients>),
         json(bytes, drop::<TokenRequest>)
@@ -67,6 +73,8 @@ pub(crate) fn api_seeds() -> Vec<Vec<u8>> {
     [
         r#"{"kind":"exec","hosts":"web[1-3]","where":["cpus>1"],"command":"a","batch":[1,"10%"],"pause":"5s","max_errors":"1%","password":"a","secrets":{"A":"b"}}"#,
         r#"{"kind":"push","all":true,"pick":1,"source":"a:b","dest":"c","mode":"644","owner":"a:b","filter":{"match":["a.*"],"exclude":["*.b"]}}"#,
+        r#"{"name":"a","then":"b","job":{"kind":"push","all":true,"source":"artifact://a:b","dest":"c"}}"#,
+        r#"{"file":"name = '{a}'","params":{"a":"b"}}"#,
         r#"{"after":1,"seen":"web1:12:0,web2:7:3"}"#,
         r#"{"right":{"hosts":"web*","as":["a"],"can":["exec"]},"max_rate":1}"#,
         r#"{"approve_above":1,"dangerous":[{"name":"a","pattern":"(?i)b+","action":"warn"}]}"#,
@@ -79,7 +87,7 @@ pub(crate) fn api_seeds() -> Vec<Vec<u8>> {
     .into()
 }
 
-/// Host sets, paths, topologies, policies, scripts, commands, tokens and addresses.
+/// Host sets and files, patterns, paths, topologies, policies, scripts, commands, tokens and addresses.
 pub fn texts(bytes: &[u8]) -> bool {
     _ = (Runner::recognise("a", bytes), clean_script(bytes));
     let Ok(text) = str::from_utf8(bytes) else { return false };
@@ -100,6 +108,9 @@ pub fn texts(bytes: &[u8]) -> bool {
         text.parse::<covey_pki::JoinToken>(),
         covey_hosts::with_port(text, 1),
     );
+    _ = (covey_hosts::parse_host_file(text, None), covey_hosts::parse_host_file(text, Some("web")));
+    _ = covey_args::parse_exclude_file(text)
+        .map(|exclude| Filter::new(&FilterRules { exclude, ..FilterRules::default() }));
     RuleSet::default().check(&CommandText::of(&Program::Shell(text.into()), b""));
     true
 }
@@ -113,6 +124,8 @@ pub(crate) fn text_seeds() -> Vec<Vec<u8>> {
         "auth = 'ldap'\ndeny = ['^a']\n[ldap]\nurl = 'ldaps://a:1'\nbind_dn = 'uid={user}'",
         "#!/usr/bin/env -S sh -e\r\nsudo env A=1 sh -c \"echo $(ls `pwd`) >a\" | cat <<END\n'b'\nEND\n",
         "[::1]:7440",
+        "[web]\nweb[01:20] ansible_user=a\nb@c:22\n[all:children]\nweb\n[web:vars]\nansible_port=2\n",
+        "# a\n- /a/**/[[:alpha:]]?\n+ b/***\n",
     ]
     .map(Vec::from)
     .into()

@@ -108,7 +108,7 @@ struct FaultsArgs {
     /// Run only one of each seed's simulations
     #[arg(long)]
     only: Option<Simulation>,
-    /// Print the fleet's scenario and its every event to stderr
+    /// Print the scenario and every event to stderr
     #[arg(long)]
     trace: bool,
 }

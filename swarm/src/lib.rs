@@ -3,7 +3,7 @@
 //! Payload runs one way on each link, from an *uploader* to a *downloader*, so that a request never
 //! waits behind a piece. Each host has a few uploaders and about as many downloaders, and tries to
 //! keep every one of those links busy. A *bridge* stands in for the source in another zone.
-//! `docs/architecture.md` gives the reasons.
+//! `docs/design-transfers.md` gives the reasons.
 
 mod bridge;
 mod download;

@@ -40,7 +40,7 @@ fn hosts_are_brought_in_over_ssh_and_a_second_run_changes_nothing() {
     let flags = ["-w", "web1", "-l", "deploy", "--label", "role=web", "--policy", "policy"];
     let flags = [&flags[..], &["--", "--workdir", "/srv/it's $(touch /ran)"]].concat();
     let first = bootstrap(&network, &flags).exits(0);
-    assert_says(&first.stdout, "nothing restarts the agent");
+    assert_says(&first.stdout, "nothing restarts it");
     let ran =
         network.run(&["exec", "-w", "@role:web", "id -un; pwd; env | grep -c TOKEN; ls /ran"]);
     assert_eq!(ran.exits(1).stdout, "web1: root\nweb1: /srv/it's $(touch /ran)\nweb1: 0\n");

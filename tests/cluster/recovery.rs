@@ -44,7 +44,7 @@ fn a_promoted_standby_takes_over_the_hosts_and_fences_the_old_master() {
     let id = start_rollout(&fleet);
     fleet.wait_for_roles("m1 leader, m2 standby");
     fleet.take_master(2);
-    Process::spawn(fleet.nth_master(2).arg("--promote")).wait().refuses("m1 is still at work");
+    Process::spawn(fleet.nth_master(2).arg("--promote")).wait().refuses("m1 is still running");
     // Having no vote, it is not missed.
     fleet.run(&["job", "continue", &id]).exits(0);
     wait_for_results(&fleet, &id, 2);

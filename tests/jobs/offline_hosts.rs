@@ -77,7 +77,7 @@ fn new_jobs_stop_queueing_once_all_that_waited_have_started() {
     let [_, second] =
         [("1", first), ("2", HOLD)].map(|(name, middle)| traced(&fleet, name, middle).stdout);
     fleet.start_agent(1);
-    wait_until_shown(&fleet, second.trim(), "to end there");
+    wait_until_shown(&fleet, second.trim(), "h1: waiting for job");
     let late = traced(&fleet, "3", "true").stdout;
     fs::write(fleet.path("next"), "").unwrap();
     wait_until_shown(&fleet, second.trim(), "h1: running");
@@ -125,7 +125,7 @@ fn a_retry_reaches_the_hosts_that_were_left_out() {
         fleet.run(&args).exits(0)
     };
     let ended = exec(&[]);
-    let picked = exec(&["--pick", "2"]).id();
+    let (picked, other) = (exec(&["--pick", "2"]).id(), exec(&[]).id());
     assert_eq!(ended.statuses(), "h1 ok, h3 ok");
     assert_eq!(ended.json().last().unwrap()["left_out"], "h2");
     let id = ended.id();
@@ -134,8 +134,10 @@ fn a_retry_reaches_the_hosts_that_were_left_out() {
     fleet.start_agent(2);
     assert_eq!(fleet.run(&["job", "retry", &id, "--json"]).exits(0).statuses(), "h2 ok");
     fleet.run(&["job", "retry", &picked]).refuses("was ok on every host");
+    fleet.run(&["job", "retry", &id]).refuses("has since been ok");
     if has_curl() {
-        let retried = fleet.api("admin").json(&format!("/v1/jobs/{id}/retry"), &["--json", "{}"]);
+        let retried =
+            fleet.api("admin").json(&format!("/v1/jobs/{other}/retry"), &["--json", "{}"]);
         assert_eq!(retried["hosts"], 1);
     }
 }
@@ -184,9 +186,8 @@ fn a_retry_gives_no_host_another_version_than_the_rest_have() {
     let push = ["push", "-a", "--json", "--skip-offline", &source, "copy"];
     let id = fleet.run(&push).exits(0).id();
     fleet.start_agent(2);
-    fleet.run(&["job", "retry", &id]).exits(0);
     fleet.write_source(11);
     let refused = fleet.run(&["job", "retry", &id, "--json"]).exits(1);
     assert_says(&refused.error_of("h2"), &format!("the source has changed since job {id}"));
-    fleet.assert_holds(2, &random_bytes(10));
+    assert!(!fleet.workdir(2).join("copy").exists());
 }

@@ -106,8 +106,6 @@ fn no_route_shows_or_does_anything_for_a_stranger_or_a_new_user() {
             }
             _ if lists.contains(&route) => 200,
             "/v1/job-ids/{reference}" => 404,
-            // A host that one cannot see is as unknown as one that does not exist.
-            "/v1/hosts/{host}/instances" => 400,
             _ if ["{id}", "schedules/", "syncs/", "/ticket"]
                 .iter()
                 .any(|it| route.contains(it)) =>

@@ -97,5 +97,5 @@ fn an_owner_cannot_enter_an_instance_that_has_an_admins_secret() {
     fleet.run_as("ann", &["deploy", "w.toml"]).exits(0);
     fleet.set_secret("the-admins").exits(0);
     fleet.deploy("w", "", "command = 'exec sleep 1000'\nsecrets = ['WORD']").exits(0);
-    fleet.run_as("ann", &["shell", "w/0", "--", "true"]).refuses("has secrets of admin's");
+    fleet.run_as("ann", &["shell", "w/0", "--", "true"]).refuses("holds secrets of admin");
 }

@@ -82,7 +82,7 @@ pub struct SyncRequest {
     /// That command runs even if a rule for dangerous commands blocks it.
     #[serde(default)]
     pub allow_dangerous: bool,
-    /// How often hosts compare their files with the artifact, and mend what has drifted.
+    /// How often hosts compare their files with the artifact, and repair the files that differ.
     pub every_seconds: Option<f64>,
 }
 

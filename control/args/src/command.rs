@@ -41,9 +41,9 @@ pub struct ExecArgs {
 #[command(override_usage = "covey verify [OPTIONS] <SOURCE>... <DEST>")]
 #[command(mut_arg("secret", |secret| secret.hide(true)))]
 pub struct CopyArgs {
-    /// Files or folders, here or at HOST:PATH, or artifact://NAME:VERSION. With a slash at its end, only a folder's contents. In a push, - is stdin
+    /// Files or folders, here or at HOST:PATH, or artifact://NAME:VERSION. A folder that ends in a slash stands for its contents. In a push, - is stdin
     source: OsString,
-    /// A folder, or one file's name. It may hold {host}, {ip}, {zone}, {job}, {random} and {date}
+    /// A folder, or the new name of a single file. It may contain {host}, {ip}, {zone}, {job}, {random} and {date}
     // Any further sources, and then DEST. Were those part of SOURCE, clap would allow no flag between the paths.
     #[arg(value_name = "DEST", required = true)]
     rest: Vec<OsString>,
@@ -73,7 +73,7 @@ pub struct PushArgs {
 #[command(override_usage = "covey pull [OPTIONS] <SOURCE>... <DEST>")]
 #[command(mut_arg("secret", |secret| secret.hide(true)))]
 pub struct PullArgs {
-    /// Files or folders on each host, which expands any wildcards. With a slash at its end, only a folder's contents
+    /// Files or folders on each host, which expands any wildcards. A folder that ends in a slash stands for its contents
     source: OsString,
     /// A folder, here or at HOST:PATH. Files land in DEST/{host}/ unless it holds {host} or {ip}. For one file, - is stdout
     // Any further sources, and then DEST.

@@ -30,7 +30,7 @@ pub struct SelectionFlags {
     /// Not these hosts
     #[arg(short = 'x', value_name = "SET")]
     pub exclude: Vec<String>,
-    /// Only this many of them, at random
+    /// Only this many of the selected hosts, chosen at random
     #[arg(long, value_name = "N")]
     pub pick: Option<usize>,
 }
@@ -38,16 +38,16 @@ pub struct SelectionFlags {
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Job options")]
 pub struct JobFlags {
-    /// Run as this OS user [default: the agent's own]
+    /// Run as this OS user [default: the first that your rights name; for an admin, the agent's own]
     #[arg(short = 'l', long = "user", value_name = "USER")]
     pub run_as: Option<String>,
     /// How long to wait for an offline host [default: 15s]
     #[arg(short = 't', alias = "connect_timeout", value_name = "TIME", value_parser = parse_duration)]
     pub wait: Option<Duration>,
-    /// How long a started host may be out of touch [default: 1m; transfers 10m; streams and --live 30s]
+    /// How long a host that has started may be out of contact before its result is `lost` [default: 1m; transfers 10m; streams and --live 30s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub lost_after: Option<Duration>,
-    /// Limit on each host's task
+    /// Stop the task on a host once it has run this long
     #[arg(short = 'u', alias = "command_timeout", value_name = "TIME", value_parser = parse_duration)]
     pub limit: Option<Duration>,
     /// At most this many hosts at once [default: all]
@@ -59,7 +59,7 @@ pub struct JobFlags {
     /// Wait between waves: for a time, or for `covey job continue`
     #[arg(long, value_name = "TIME|confirm")]
     pub pause: Option<Pause>,
-    /// Start no more hosts past this many that are not ok [default: 0 with --batch, else no limit]
+    /// Stop starting hosts once more than this many are not ok [default: 0 with --batch, else no limit]
     #[arg(long, value_name = "N|N%")]
     pub max_errors: Option<Amount>,
     /// Leave offline hosts out, and say which
@@ -71,7 +71,7 @@ pub struct JobFlags {
     /// Read that password from a file
     #[arg(long, value_name = "FILE")]
     pub password_file: Option<PathBuf>,
-    /// Set a command's variable from your stored secret of that name, or from a file. It travels sealed, and is masked in output
+    /// Set a command's variable from your stored secret of that name, or from a file. The value is encrypted for each host, and is masked in output
     #[arg(long, value_name = "NAME[=@FILE]")]
     pub secret: Vec<String>,
     /// A repeat with the same key attaches to the first job
@@ -83,7 +83,7 @@ pub struct JobFlags {
     /// Make the master's checks, and change nothing. In a push, each host says what it would change
     #[arg(long)]
     pub dry_run: bool,
-    /// Say nothing of progress, or of hosts that are ok
+    /// Do not show progress, or the hosts that are ok
     #[arg(long)]
     pub quiet: bool,
     /// Print events as JSON, one a line
@@ -109,14 +109,14 @@ impl JobFlags {
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Running")]
 pub struct ExecFlags {
-    /// Words that are joined with spaces for the host's shell. Options end at the first of them
+    /// The command. Its words are joined with spaces for the host's shell. Put Covey's options before it
     #[arg(value_name = "COMMAND", trailing_var_arg = true, required_unless_present = "script")]
     #[arg(help_heading = "Arguments")]
     pub words: Vec<String>,
-    /// Ship this local program and run it, with the words as its arguments
+    /// Send this local program to the hosts and run it, with COMMAND as its arguments
     #[arg(long, value_name = "FILE", conflicts_with = "argv")]
     pub script: Option<PathBuf>,
-    /// Pass the words as they are, with no shell
+    /// Run COMMAND directly, with no shell
     #[arg(long)]
     pub argv: bool,
     /// Start in this folder [default: the agent's --workdir, else the user's home]
@@ -140,7 +140,7 @@ pub struct ExecFlags {
     /// `batch` takes only the processor time that the host's services leave [default: production]
     #[arg(long, value_name = "CLASS", hide_possible_values = true)]
     pub priority: Option<CpuPriority>,
-    /// Run it even if a rule for dangerous commands blocks it. It needs a right of its own
+    /// Run it even if a rule for dangerous commands blocks it. This needs the right `dangerous`
     #[arg(long)]
     pub allow_dangerous: bool,
 }
@@ -162,7 +162,7 @@ pub struct TransferFlags {
     /// At most this much for each host and direction, like 50MB/s
     #[arg(long, value_name = "RATE", value_parser = parse_rate)]
     pub limit_rate: Option<u64>,
-    /// Read every byte at both ends, also of files that have not changed since they were last read
+    /// Read every byte at both ends, even of files that have not changed since Covey last read them
     #[arg(long)]
     pub rehash: bool,
 }
@@ -171,13 +171,13 @@ pub struct TransferFlags {
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Transferring")]
 pub struct CopyFlags {
-    /// DEST must not have what the source does not, except what a filter leaves out. A push removes it
+    /// Remove the files in DEST that the source lacks, except excluded ones. `verify` reports them instead
     #[arg(long)]
     pub delete: bool,
-    /// Everything in DEST gets, or must have, this owner
+    /// Give everything in DEST this owner. `verify` checks the owner instead
     #[arg(long, value_name = "USER:GROUP")]
     pub owner: Option<String>,
-    /// Files get, or must have, this octal mode, and folders the same with x wherever there is r
+    /// Give files this octal mode; folders also get x wherever it has r. `verify` checks the mode instead
     #[arg(long, value_parser = parse_mode)]
     pub mode: Option<u16>,
     /// With --dry-run or `verify`, show how text files differ. It needs the right to pull them
@@ -194,28 +194,28 @@ pub struct CopyFlags {
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Transferring")]
 pub struct PushFlags {
-    /// Switch the whole folder at once, for one that holds exactly the source
+    /// Replace the whole folder in one step, with a new one that holds exactly the source
     #[arg(long)]
     pub atomic: bool,
-    /// Reuse bytes of the newest file or folder on each host that matches
+    /// On each host, reuse bytes from the newest file or folder that matches, and send only the difference
     #[arg(long, value_name = "GLOB")]
     pub basis: Option<String>,
-    /// Make hard links to the unchanged files of the newest folder on each host that matches
+    /// On each host, hard-link unchanged files from the newest folder that matches
     #[arg(long, value_name = "GLOB", conflicts_with = "basis")]
     pub link_dest: Option<String>,
     /// Files may change or vanish while they are read, as in a database's base backup
     #[arg(long)]
     pub live: bool,
-    /// Write into each existing file once all of it is verified, as a bind mount needs
+    /// Overwrite each existing file in place, once its new content is verified. A bind-mounted file needs this
     #[arg(long)]
     pub inplace: bool,
-    /// Send this command's stdout in place of a SOURCE. It lands only if the command exits with 0
+    /// Send this command's stdout in place of a SOURCE. DEST is written only if the command exits with 0
     #[arg(long, value_name = "HOST:COMMAND")]
     pub from_exec: Option<String>,
     /// Set a variable for that command
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_pair, requires = "from_exec")]
     pub env: Vec<(String, String)>,
-    /// Run that command even if a rule for dangerous commands blocks it. It needs a right of its own
+    /// Run that command even if a rule for dangerous commands blocks it. This needs the right `dangerous`
     #[arg(long, requires = "from_exec")]
     pub allow_dangerous: bool,
 }

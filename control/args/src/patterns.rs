@@ -83,13 +83,13 @@ impl Args for PatternFlags {
                 "exclude_files",
                 "exclude",
                 "GLOB",
-                "Leave out the files and folders that match, as in rsync; --delete spares them",
+                "Leave out the files and folders that match, as in rsync. They are never deleted at the destination",
             ))
             .arg(flag(
                 "include",
                 "include",
                 "GLOB",
-                "Take what matches, whatever a later --exclude says",
+                "Include what matches, even if a later --exclude matches it too",
             ))
             .arg(flag(
                 "exclude_from",

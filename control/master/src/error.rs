@@ -62,7 +62,7 @@ impl ApiError {
 
     /// For a request whose reply will never come, because the core has been dropped.
     pub fn interrupted() -> Self {
-        let message = "the master is stopping, or has lost the lead; if this was a change, look whether it was made";
+        let message = "the master is stopping, or has lost the lead; if this was a change, check whether it was made";
         Self::new(ProblemCode::Interrupted, message)
     }
 

@@ -92,7 +92,7 @@ pub struct Config {
     pub bytes_per_second: Option<u64>,
     /// How long an interrupted transfer's staging waits to be resumed.
     pub staging_keep: Duration,
-    /// The disk that pushes may use on their way through this host, as a relay.
+    /// The disk space that pushes may use on their way through this host, as a relay.
     pub relay_cache_bytes: Option<u64>,
     /// Where to serve metrics.
     pub metrics: Option<SocketAddr>,
@@ -172,4 +172,10 @@ async fn run_until(mut config: Config, stop: impl Future<Output = ()>) -> anyhow
         Exit::Stop => Ok(()),
         Exit::Upgrade => Err(programs.begin_trial()),
     }
+}
+
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    pub use crate::dns::fuzz as dns_query;
+    pub use crate::registry::fuzz as registry_request;
 }

@@ -76,19 +76,19 @@ enum Command {
         after_help = "Examples:\n  covey run release.flow --check\n  covey run release.flow --param version=1.4\n\nJob options are defaults for the steps."
     )]
     Run(start::RunArgs),
-    /// Run flows by the clock
+    /// Run flows at set times
     #[command(subcommand, after_help = "Example:\n  covey schedule list")]
     Schedule(schedule::ScheduleCommand),
     /// Publish files, folders and container images, and tag, share or fetch them
     #[command(subcommand, after_help = "Example:\n  covey artifact put app:1.4 build/")]
     Artifact(Box<artifact::ArtifactCommand>),
-    /// Keep hosts' copies equal to an artifact's tag, also on hosts that come later
+    /// Keep a path on hosts equal to an artifact's tag, including on hosts that join later
     #[command(
         subcommand,
         after_help = "Example:\n  covey sync add app -g web artifact://app:prod /srv/app"
     )]
     Sync(Box<artifact::SyncCommand>),
-    /// Say what should run, from a workload's file, and follow until it is healthy, has finished or has failed
+    /// Deploy a workload from its file, and wait until it is healthy, has finished or has failed
     #[command(
         after_help = "Examples:\n  covey deploy web.toml --dry-run\n  covey deploy web.toml --param version=1.4"
     )]
@@ -104,7 +104,7 @@ enum Command {
     /// List the addresses of a workload's healthy instances
     #[command(after_help = "Example:\n  covey endpoints web --watch --json")]
     Endpoints(workload::EndpointsArgs),
-    /// Store the secrets that your workloads and scheduled flows get
+    /// Store secrets for your workloads and scheduled flows
     #[command(subcommand, after_help = "Example:\n  covey secret set DB_PASSWORD password.txt")]
     Secret(secrets::SecretCommand),
     /// Set or list how much each user's workloads may ask for
@@ -127,13 +127,13 @@ enum Command {
     /// Name sets of hosts
     #[command(subcommand, after_help = "Example:\n  covey group set web 'web[01-20]'")]
     Group(groups::GroupCommand),
-    /// Declare zones and their relays, and see how they stand
+    /// Declare zones and their relays, and show their health
     #[command(subcommand, after_help = "Example:\n  covey topology show")]
     Topology(topology::TopologyCommand),
     /// Let new hosts or masters join
     #[command(subcommand, after_help = "Example:\n  covey token create --uses 20")]
     Token(join_tokens::TokenCommand),
-    /// Add users, and give or take their rights
+    /// Add users, and grant or revoke their rights
     #[command(subcommand, after_help = "Example:\n  covey user list")]
     User(users::UserCommand),
     /// Set what needs a second person, and which commands are dangerous
@@ -162,7 +162,7 @@ enum Command {
     /// Print a link that logs a browser in to the console, once
     #[command(after_help = "Example:\n  covey console")]
     Console(console::ConsoleArgs),
-    /// Check this host's way to the fleet, clock, certificate, UDP, socket buffers and disk
+    /// Check this host's connection to the fleet, and its clock, certificate, UDP, socket buffers and disk
     #[command(
         after_help = "Examples:\n  covey doctor --data /var/lib/covey\n  covey doctor --join master1"
     )]

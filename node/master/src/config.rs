@@ -20,7 +20,7 @@ pub struct Config {
     pub api: Option<SocketAddr>,
     /// The host name or IP that others should dial.
     pub advertise: Option<String>,
-    /// The disk that pushes may use on their way between zones.
+    /// The disk space that pushes may use on their way between zones.
     pub relay_cache_bytes: Option<u64>,
     pub certificate_lifetime: Option<Duration>,
     /// How often hosts' journals are compared with the store. Zero is never.
@@ -28,7 +28,7 @@ pub struct Config {
     pub retention: Retention,
     /// The files of the operator's own certificate for the API, and of its key.
     pub api_certificate: Option<(PathBuf, PathBuf)>,
-    /// The disk that uploaded and pulled files may use.
+    /// The disk space that uploaded and pulled files may use.
     pub files_bytes: Option<u64>,
     pub artifacts: covey_transfer::StoreLimits,
     /// Where to serve this master's metrics, to anyone.

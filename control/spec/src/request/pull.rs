@@ -85,13 +85,6 @@ impl JobRequest {
             _ => None,
         }
     }
-
-    pub fn as_pull_mut(&mut self) -> Option<&mut PullRequest> {
-        match &mut self.action {
-            JobAction::Pull(pull) => Some(pull),
-            _ => None,
-        }
-    }
 }
 
 impl KindRules for PullRequest {

@@ -98,3 +98,13 @@ async fn store(path: PathBuf, mut table: watch::Receiver<NameTable>) {
         tokio::time::sleep(began.elapsed() * REST_PER_WRITE).await;
     }
 }
+
+/// Answers a message from a table with these endpoints, and returns whether it was a query.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz(endpoints: covey_wire::NameChanges, message: &[u8]) -> bool {
+    let (mut table, mut random) = (NameTable::default(), fastrand::Rng::with_seed(0));
+    table.apply(endpoints);
+    [Transport::Udp, Transport::Tcp]
+        .into_iter()
+        .all(|transport| answer(&table, message, transport, &mut random).is_some())
+}

@@ -258,3 +258,14 @@ fn json_response(status: StatusCode, value: &serde_json::Value) -> Response<Body
     head.body(Full::from(value.to_string()).map_err(|never| match never {}).boxed())
         .expect("its headers are constants")
 }
+
+/// Returns whether the text is a valid path or `Range` header.
+#[cfg(feature = "fuzzing")]
+pub fn fuzz(text: &str) -> bool {
+    const SIZE_BYTES: u64 = 1000;
+    let range = request::parse_range(text, SIZE_BYTES);
+    if let Some(Ok(range)) = &range {
+        assert!(range.start < range.end && range.end <= SIZE_BYTES);
+    }
+    range.is_some() || request::Resource::parse(text).is_some()
+}

@@ -8,6 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use covey_base::TarHeaderLimit;
 use covey_spec::oci::{self, Descriptor, Manifest, Platform};
 use serde::Deserialize;
 use tar::{Archive, Entry, EntryType};
@@ -99,7 +100,8 @@ fn read_json<T: serde::de::DeserializeOwned>(file: File) -> anyhow::Result<T> {
 }
 
 fn apply_layer(root: &File, tar: impl Read, size_bytes: &mut u64) -> anyhow::Result<()> {
-    let mut archive = Archive::new(tar);
+    let limit = TarHeaderLimit::default();
+    let mut archive = Archive::new(limit.apply_to(tar));
     archive.set_preserve_permissions(true);
     archive.set_preserve_ownerships(rustix::process::geteuid().is_root());
     // A whiteout removes only what the lower layers have.
@@ -109,7 +111,11 @@ fn apply_layer(root: &File, tar: impl Read, size_bytes: &mut u64) -> anyhow::Res
         *size_bytes = size_bytes.saturating_add(entry.size());
         ensure!(*size_bytes <= MAX_UNPACKED_BYTES, "the image has over 256 GiB of files");
         let path = plain_path(&entry.path()?)?;
-        apply_entry(root, &mut entry, &path, &written)
+        limit
+            .lifted(|| {
+                apply_entry(root, &mut entry, &path, &written)?;
+                anyhow::Ok(io::copy(&mut entry, &mut io::sink())?)
+            })
             .with_context(|| format!("cannot unpack {}", path.display()))?;
         written.extend(path.ancestors().map(Path::to_owned));
     }
@@ -253,6 +259,13 @@ mod tests {
             ["a/old", "a/sub/old", "b/gone", "b/.wh.gone", "c/was-a-folder"].map(exists),
             [false; 5]
         );
+    }
+
+    #[test]
+    fn a_name_that_would_fill_the_memory_is_refused() {
+        let root = tempfile::tempdir().unwrap();
+        let error = apply(root.path(), &[&"a".repeat(5 << 20)]).unwrap_err();
+        assert!(error.to_string().contains("over 4 MiB of headers"));
     }
 
     #[test]

@@ -42,7 +42,7 @@ pub(crate) enum AuditCommand {
     /// Look for an edited or missing record, and exit with 1 if there is one
     #[command(after_help = "Example:\n  covey audit verify audit.jsonl")]
     Verify {
-        /// An earlier export of the whole log. The master's must still begin with it
+        /// An earlier export of the whole log, to check that the master's log still begins with it
         file: Option<PathBuf>,
         #[command(flatten)]
         format: Format,

@@ -10,7 +10,7 @@ use crate::common::output::Format;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum QuotaCommand {
-    /// Give a user a quota in one band. What you leave out stays as it was, and is at first not limited
+    /// Give a user a quota in one band. A resource that you leave out keeps its earlier limit, if it had one
     #[command(
         after_help = "Example:\n  covey quota set ann --priority production --cpus 16 --memory 64GB"
     )]
@@ -20,14 +20,14 @@ pub(crate) enum QuotaCommand {
         /// The CPUs that all their instances in the band may ask for together
         #[arg(long, value_name = "N", value_parser = parse_cpus)]
         cpus: Option<f64>,
-        /// The same for memory
+        /// The memory that all their instances in the band may ask for together
         #[arg(long, value_name = "SIZE", value_parser = parse_size)]
         memory: Option<u64>,
     },
     /// List quotas, and how much of each has been asked for
     #[command(after_help = "Example:\n  covey quota list")]
     List(Format),
-    /// Take a quota away. What runs goes on
+    /// Remove a quota. Instances that are running keep running
     #[command(after_help = "Example:\n  covey quota remove ann --priority production")]
     Remove(Account),
 }

@@ -15,14 +15,14 @@ use crate::workload::follow_update;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum SecretCommand {
-    /// Store a value. A new one restarts the services that use it, in waves
+    /// Store a secret. If its value changes, the services that use it restart in waves
     #[command(
         after_help = "Examples:\n  covey secret set DB_PASSWORD password.txt\n  vault read -field=key app | covey secret set API_KEY -"
     )]
     Set {
-        /// The variable that tasks get it as
+        /// The secret's name, which is also the name of the variable that tasks see
         name: String,
-        /// The file that has the value, without its last line ending; - is stdin
+        /// The file that holds the value, or - for stdin. A final line ending is dropped
         file: PathBuf,
         /// Do not wait until the services are healthy with the new value
         #[arg(long)]

@@ -44,10 +44,10 @@ pub(crate) enum ArtifactCommand {
     #[command(after_help = "Example:\n  covey artifact share app --users alice,bob --hosts @web")]
     Share {
         name: String,
-        /// The users who may read and push it, in place of any before. '' is none
+        /// The users who may read and push it, replacing the earlier list. '' clears it
         #[arg(long, value_name = "A,B", value_delimiter = ',')]
         users: Option<Vec<String>>,
-        /// The hosts whose registries may serve it, in place of any before. '' is none
+        /// The hosts whose registries may serve it, replacing the earlier list. '' clears it
         #[arg(long, value_name = "SET")]
         hosts: Option<String>,
         #[command(flatten)]

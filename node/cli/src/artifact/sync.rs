@@ -45,15 +45,15 @@ const PUSH_ONLY_FLAGS: [&str; 17] = [
 
 #[derive(clap::Subcommand)]
 pub(crate) enum SyncCommand {
-    /// Keep DEST equal to a tag, on every host that the selection has now or later
+    /// Keep DEST equal to a tag on every selected host, including hosts that match later
     #[command(
         after_help = "Example:\n  covey sync add app -g web artifact://app:prod /srv/app --atomic --batch 1,25% --then 'systemctl restart app'"
     )]
     Add(Box<AddArgs>),
-    /// List syncs, and how each stands
+    /// List syncs and their states
     #[command(after_help = "Example:\n  covey sync list")]
     List(Format),
-    /// Show how each host of a sync stands
+    /// Show the state of each of a sync's hosts
     #[command(after_help = "Example:\n  covey sync show app")]
     Show(OneSync),
     /// Wait until every online host is current. It exits with 1 if the sync fails, halts or is paused
@@ -67,7 +67,7 @@ pub(crate) enum SyncCommand {
     /// Start no more work until it is resumed
     #[command(after_help = "Example:\n  covey sync pause app")]
     Pause(OneSync),
-    /// End a pause, also one between waves, and try failed hosts again
+    /// Resume a paused sync or start its next wave, and try its failed hosts again
     #[command(after_help = "Example:\n  covey sync resume app")]
     Resume(OneSync),
     /// Forget a sync. The hosts' files stay as they are
@@ -81,10 +81,10 @@ pub(crate) enum SyncCommand {
 pub(crate) struct AddArgs {
     #[arg(value_parser = name_parser("sync name"))]
     name: String,
-    /// A command that each host runs once after each change. If it fails, the host has failed
+    /// A command that each host runs once after each change. If the command fails, the host counts as failed
     #[arg(long, value_name = "COMMAND")]
     then: Option<String>,
-    /// Compare each host's files with the artifact this often, and mend what has drifted
+    /// Compare each host's files with the artifact this often, and repair the files that differ
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     every: Option<Duration>,
     #[command(flatten)]
@@ -104,13 +104,17 @@ fn adapt_flag(flag: clap::Arg) -> clap::Arg {
         "source" => {
             flag.value_name("artifact://NAME:TAG").help("The tag to follow, or one version")
         }
-        "rest" => flag.help("A folder, or one file's name. It may hold {host}, {ip} and {zone}"),
+        "rest" => flag.help(
+            "A folder, or the new name of a single file. It may contain {host}, {ip} and {zone}",
+        ),
         "allow_dangerous" => flag
             .requires(Resettable::Reset)
             .requires("then")
             .help("Run --then even if a rule for dangerous commands blocks it"),
         "pause" => flag.help("Wait between waves: for a time, or for `covey sync resume`"),
-        "lost_after" => flag.help("How long an installing host may be out of touch [default: 1m]"),
+        "lost_after" => flag.help(
+            "How long a host may be out of contact while it installs a version [default: 1m]",
+        ),
         "json" => flag.help("Print the sync as JSON"),
         id if PUSH_ONLY_FLAGS.contains(&id) => flag.hide(true),
         _ => flag,

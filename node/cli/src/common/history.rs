@@ -7,13 +7,13 @@ use jiff::civil::{DateTime, Time};
 
 #[derive(clap::Args)]
 pub(crate) struct HistoryFlags {
-    /// Only what concerns a host of this set
+    /// Only entries that concern a host of this set
     #[arg(short = 'w', value_name = "SET")]
     sets: Vec<String>,
     /// Only from this time on: 2h (ago), yesterday, 14:30, 2026-01-31 or '2026-01-31 14:30'
     #[arg(long, value_name = "TIME", value_parser = |text: &str| parse_time(text, &ZonedDateTime::now()))]
     since: Option<Timestamp>,
-    /// Only up to this time. A day stands for its start
+    /// Only up to this time. A date means the start of that day
     #[arg(long, value_name = "TIME", value_parser = |text: &str| parse_time(text, &ZonedDateTime::now()))]
     until: Option<Timestamp>,
 }

@@ -63,13 +63,13 @@ pub(crate) struct AgentArgs {
     /// How long an interrupted transfer's staging waits to be resumed [default: 1d]
     #[arg(long, env = "COVEY_STAGING_KEEP", value_name = "TIME")]
     staging_keep: Option<String>,
-    /// The disk that pushes may use on their way between zones [default: 1GiB]
+    /// The disk space that pushes may use on their way between zones [default: 1GiB]
     #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
     relay_cache: Option<String>,
-    /// The disk that artifacts may use, besides those that are kept or in use [default: 10GB]
+    /// The disk space that artifacts may use, besides those that are kept or in use [default: 10GB]
     #[arg(long, env = "COVEY_CACHE_SIZE", value_name = "SIZE")]
     cache_size: Option<String>,
-    /// The disk that kept artifacts may use, if this host is a keeper [default: 100GB]
+    /// The disk space that kept artifacts may use, if this host is a keeper [default: 100GB]
     #[arg(long, env = "COVEY_KEEPER_SIZE", value_name = "SIZE")]
     keeper_size: Option<String>,
     /// How often each kept artifact is read and verified [default: 7d]

@@ -27,7 +27,7 @@ pub(crate) struct MasterArgs {
     /// The address that others should dial, where it is not this host's own
     #[arg(long, env = "COVEY_ADVERTISE", value_name = "HOST[:PORT]")]
     advertise: Option<String>,
-    /// The disk that pushes may use on their way between zones [default: 1GiB]
+    /// The disk space that pushes may use on their way between zones [default: 1GiB]
     #[arg(long, env = "COVEY_RELAY_CACHE", value_name = "SIZE")]
     relay_cache: Option<String>,
     /// A master of the fleet to join; needed at the first start only [default port: 7440]
@@ -53,7 +53,7 @@ pub(crate) struct MasterArgs {
     /// How long audit records are kept [default: 400d]
     #[arg(long, env = "COVEY_KEEP_AUDIT", value_name = "TIME")]
     keep_audit: Option<String>,
-    /// How much is kept of ended jobs, and again of audit records [default: 10GB]
+    /// The size limit for ended jobs, and separately for audit records [default: 10GB]
     #[arg(long, env = "COVEY_KEEP_SIZE", value_name = "SIZE")]
     keep_size: Option<String>,
     /// How long the certificates of hosts and masters last [default: 7d]
@@ -68,13 +68,13 @@ pub(crate) struct MasterArgs {
     /// The key of that certificate
     #[arg(long, env = "COVEY_API_KEY", value_name = "FILE")]
     api_key: Option<PathBuf>,
-    /// The disk that the API's uploads and downloads may use [default: 10GB]
+    /// The disk space that the API's uploads and downloads may use [default: 10GB]
     #[arg(long, env = "COVEY_FILES_SIZE", value_name = "SIZE")]
     files_size: Option<String>,
-    /// The disk that artifacts may use, besides those that are kept or in use [default: 10GB]
+    /// The disk space that artifacts may use, besides those that are kept or in use [default: 10GB]
     #[arg(long, env = "COVEY_CACHE_SIZE", value_name = "SIZE")]
     cache_size: Option<String>,
-    /// The disk that kept artifacts may use [default: 100GB]
+    /// The disk space that kept artifacts may use [default: 100GB]
     #[arg(long, env = "COVEY_KEEPER_SIZE", value_name = "SIZE")]
     keeper_size: Option<String>,
     /// How often each kept artifact is read and verified [default: 7d]

@@ -20,10 +20,10 @@ const STOPS_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum ServiceCommand {
-    /// Enrol this host, install this program, and run the agent; again, to change either
+    /// Enrol this host, install this program, and run the agent. Run it again to change the flags or the program
     #[command(after_help = "Example:\n  covey service install --join master1 --token \"$TOKEN\"")]
     Install(Box<AgentArgs>),
-    /// Stop the agent, and start it no more. Its tasks go on, and its data stays
+    /// Stop the agent and disable it. Its tasks keep running, and its data stays
     #[command(after_help = "Example:\n  covey service remove")]
     Remove,
     /// What Windows starts

@@ -7,7 +7,7 @@ use crate::common::output::{Format, host_count};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum GroupCommand {
-    /// Define @NAME. The set is kept as written, so it follows the fleet
+    /// Define @NAME. The set is stored as written, so hosts that match it later join the group
     #[command(after_help = "Example:\n  covey group set web 'web*!web13'")]
     Set {
         name: String,

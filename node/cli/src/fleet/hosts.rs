@@ -23,13 +23,13 @@ const NOTABLE_SKEW_SECONDS: u64 = 30;
 pub(crate) struct HostsArgs {
     #[command(subcommand)]
     command: Option<HostsCommand>,
-    /// Print a set's hosts, a name a line. Plain names need no fleet
+    /// Print a set's hosts, one on each line. A set of plain names needs no master
     #[arg(long, value_name = "SET", conflicts_with_all = ["fold", "SelectionFlags"])]
     expand: Option<String>,
-    /// Print a set in its shortest form. Plain names need no fleet
+    /// Print a set in its shortest form. A set of plain names needs no master
     #[arg(long, value_name = "SET", conflicts_with = "SelectionFlags")]
     fold: Option<String>,
-    /// List what each host says of itself, under the keys that --where takes
+    /// List each host's facts, under the keys that --where accepts
     #[arg(long, conflicts_with_all = ["expand", "fold"])]
     facts: bool,
     /// List only what each host offers to workloads, and how much of that is requested, used and lent
@@ -56,7 +56,7 @@ enum HostsCommand {
     #[command(after_help = "Example:\n  covey hosts drain web2 --reason 'new disk' --for 2h")]
     Drain {
         set: String,
-        /// Why, for whoever lists the hosts
+        /// The reason, which `covey hosts` shows
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
         /// End the drain after this time [default: at `hosts undrain`]

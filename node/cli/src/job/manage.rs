@@ -41,12 +41,12 @@ pub(crate) enum JobCommand {
         /// The job's id, the start of it, or `last`
         id: JobReference,
     },
-    /// Follow a job to its end, and exit as it would have. Leaving does not stop it
+    /// Follow a job to its end, and exit with the job's exit code. Ctrl-C stops only the watching
     #[command(after_help = "Example:\n  covey job watch 1a0c2f9e41b7d305")]
     Watch {
         #[command(flatten)]
         job: OneJob,
-        /// Say nothing of progress, or of hosts that are ok
+        /// Do not show progress, or the hosts that are ok
         #[arg(long)]
         quiet: bool,
         #[command(flatten)]
@@ -62,7 +62,7 @@ pub(crate) enum JobCommand {
         #[command(flatten)]
         output: OutputFlags,
     },
-    /// Run a job again, as a new one, on the hosts that are neither ok nor lost, or were left out. A flow resumes where it failed
+    /// Run a job again, as a new job, on the hosts where it was not ok or that it left out. Lost hosts need --include-lost. A flow resumes where it failed
     #[command(after_help = "Example:\n  covey job retry 1a0c2f9e41b7d305 --max-errors 10%")]
     Retry(RetryArgs),
     /// Start the next wave of a job that has paused, or go on past a flow's `confirm`
@@ -93,7 +93,7 @@ pub(crate) enum JobCommand {
         /// Also stop a flow's `finally`
         #[arg(long)]
         force: bool,
-        /// Only on the hosts of this set. The job goes on on the others
+        /// Cancel only on the hosts of this set. The job continues on the other hosts
         #[arg(short = 'w', value_name = "SET", conflicts_with = "force")]
         set: Option<String>,
     },

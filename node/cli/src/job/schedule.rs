@@ -17,7 +17,7 @@ use crate::exit::Exit;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum ScheduleCommand {
-    /// Run a flow by the clock, with your rights. The master keeps a copy of it, and of its scripts
+    /// Run a flow at set times, with your rights. The master keeps a copy of it, and of its scripts
     #[command(
         after_help = "Example:\n  covey schedule add logs --cron '30 2 * * *' --tz Asia/Shanghai nightly-logs.flow"
     )]
@@ -35,10 +35,10 @@ pub(crate) enum ScheduleCommand {
         /// How late a run may still start, after the masters have been down [default: 5m]
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         grace: Option<Duration>,
-        /// Take the place of your schedule of this name
+        /// Replace your existing schedule of this name
         #[arg(long)]
         replace: bool,
-        /// The OS user of the steps that name none
+        /// The OS user for steps that have no -l of their own
         #[arg(short = 'l', value_name = "USER")]
         run_as: Option<String>,
     },
@@ -48,7 +48,7 @@ pub(crate) enum ScheduleCommand {
     /// Print a schedule's latest runs
     #[command(after_help = "Example:\n  covey schedule show logs")]
     Show(OneSchedule),
-    /// Start a run now, and follow it. Leaving does not stop it
+    /// Start a run now, and follow it. Ctrl-C stops only the watching
     #[command(after_help = "Example:\n  covey schedule run logs")]
     Run {
         #[command(flatten)]
@@ -57,10 +57,10 @@ pub(crate) enum ScheduleCommand {
         #[arg(long)]
         detach: bool,
     },
-    /// Start no runs until it is resumed
+    /// Start no runs until the schedule is resumed
     #[command(after_help = "Example:\n  covey schedule pause logs")]
     Pause(OneSchedule),
-    /// Go on from its next time
+    /// Resume a paused schedule at its next scheduled time
     #[command(after_help = "Example:\n  covey schedule resume logs")]
     Resume(OneSchedule),
     /// Forget a schedule. A run that has begun goes on

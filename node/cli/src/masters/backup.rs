@@ -14,7 +14,7 @@ use crate::os::Signals;
 
 #[derive(clap::Args)]
 pub(crate) struct BackupArgs {
-    /// Where to write it. One that is there is replaced only by a whole backup
+    /// The file to write. An existing file is replaced only once the new backup is complete
     file: PathBuf,
     #[command(flatten)]
     format: Format,

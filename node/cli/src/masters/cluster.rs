@@ -13,7 +13,7 @@ const POLL_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum ClusterCommand {
-    /// List the masters, and how each stands
+    /// List the masters and their states
     #[command(after_help = "Example:\n  covey cluster list")]
     List(Format),
     /// Take a master out, whether or not it is running

@@ -19,7 +19,7 @@ const TASK: &str = "main";
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("hosts").required(true).multiple(true))]
 pub(crate) struct BatchArgs {
-    /// Words that are joined with spaces for the shell. $COVEY_INDEX is each instance's number, from 0
+    /// The command. Its words are joined with spaces for the shell. $COVEY_INDEX is each instance's number, from 0
     #[arg(value_name = "COMMAND", required = true, last = true)]
     words: Vec<String>,
     /// The hosts that it may use: web[01-20], web*, @group, @KEY:VALUE
@@ -37,22 +37,22 @@ pub(crate) struct BatchArgs {
     /// How many instances to run [default: 1]
     #[arg(long, value_name = "N")]
     count: Option<u32>,
-    /// The CPUs that each reserves [default: none, and a host runs ten for each of its CPUs]
+    /// The CPUs that each instance reserves [default: none; a host then runs ten instances for each CPU]
     #[arg(long, value_name = "N")]
     cpus: Option<String>,
-    /// The memory that each reserves, and is limited to
+    /// The memory that each instance reserves, which is also its limit
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
     /// Units of a resource that hosts offer, like gpu=1
     #[arg(long, value_name = "NAME=N", value_parser = parse_pair)]
     resource: Vec<(String, String)>,
-    /// Unpack this artifact into each one's folder
+    /// Unpack this artifact into each instance's folder
     #[arg(long, value_name = "REF")]
     artifact: Option<String>,
     /// Run in this artifact or image, in place of the host's system folders
     #[arg(long, value_name = "REF")]
     root: Option<String>,
-    /// Show a folder of the host's in the sandbox; add :ro to make it read-only
+    /// Mount a folder of the host in the sandbox; add :ro to make it read-only
     #[arg(long, value_name = "HOST_PATH:PATH")]
     volume: Vec<String>,
     /// Set a variable
@@ -73,13 +73,13 @@ pub(crate) struct BatchArgs {
     /// How many times an index that fails is run again [default: 3]
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
-    /// From TERM to KILL, when it is preempted or stopped [default: 10s]
+    /// The time from TERM to KILL when an instance is preempted or stopped [default: 10s]
     #[arg(long, value_name = "TIME")]
     stop_within: Option<String>,
     /// Run as this OS user [default: as for exec]
     #[arg(short = 'l', long, value_name = "USER")]
     user: Option<String>,
-    /// A name that no workload has [default: batch- and eight digits]
+    /// The batch's name, which no other workload may have [default: batch- and eight digits]
     #[arg(long, value_parser = check_label)]
     name: Option<String>,
     /// Run the command even if a rule for dangerous commands blocks it

@@ -17,7 +17,7 @@ const POLL: Duration = Duration::from_secs(5);
 pub(crate) struct EndpointsArgs {
     #[arg(value_parser = name_of)]
     name: String,
-    /// Go on, with a line for each instance that comes up or goes down
+    /// Keep running, and print a line for each instance that comes up or goes down
     #[arg(long)]
     watch: bool,
     #[command(flatten)]

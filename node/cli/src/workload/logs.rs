@@ -11,7 +11,7 @@ use crate::exit::Exit;
 pub(crate) struct LogsArgs {
     #[arg(value_name = "NAME[/INDEX]")]
     target: Target,
-    /// Go on with new lines, also those of new instances, or until a batch has ended
+    /// Keep printing new lines, including those of new instances. For a batch, stop when it ends
     #[arg(short, long)]
     follow: bool,
     /// Start with only this many of each task's last lines

@@ -26,10 +26,10 @@ const LOOK_FOR_STOP_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum WorkloadCommand {
-    /// List workloads, and how each stands
+    /// List workloads and their states
     #[command(after_help = "Example:\n  covey workload list")]
     List(Format),
-    /// Show how each instance of a workload stands, and what its tasks might ask for
+    /// Show the state of each instance, and suggest CPU and memory for the workload's tasks
     #[command(after_help = "Example:\n  covey workload show web")]
     Show(One),
     /// Say why instances wait: how many hosts each reason has ruled out, and what would fit
@@ -61,7 +61,7 @@ pub(crate) enum WorkloadCommand {
     Rollback {
         #[arg(value_parser = name_of)]
         name: String,
-        /// [default: the last healthy one that had other tasks]
+        /// The version to deploy [default: the last healthy one whose tasks differ from the current ones]
         version: Option<u32>,
         #[command(flatten)]
         change: ChangeFlags,
@@ -74,7 +74,7 @@ pub(crate) enum WorkloadCommand {
         #[command(flatten)]
         change: ChangeFlags,
     },
-    /// Run the indices of a batch that have failed again, each with all its retries
+    /// Run a batch's failed indices again, each with a fresh set of retries
     #[command(after_help = "Example:\n  covey workload retry render --wait")]
     Retry {
         #[arg(value_parser = name_of)]

@@ -1,19 +1,17 @@
 //! Unpacks an uploaded tar into a folder, from which nothing in it can lead out.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::path::Path;
 
+use covey_base::TarHeaderLimit;
 use covey_master_core::ApiError;
 use tar::{Archive, Entry, EntryType};
 
 use super::{LEAST_BYTES, Reservation, cannot_store, check_path, walk};
 use crate::os;
 
-/// The room for all that comes before an entry's bytes: its long names, its attributes and its map of holes.
-const MAX_HEADER_BYTES: u64 = 4 << 20;
 const PATH_MAX: usize = 4096;
 const MAX_SHOWN_CHARS: usize = 200;
 
@@ -24,16 +22,14 @@ pub(super) fn unpack(
     reservation: &mut Reservation,
 ) -> Result<u64, ApiError> {
     let mut unpacker = Unpacker { root, reservation, symlinks: BTreeMap::new(), size_bytes: 0 };
-    let left_bytes = Cell::new(MAX_HEADER_BYTES);
-    let mut archive = Archive::new(Limited { tar: BufReader::new(tar), left_bytes: &left_bytes });
+    let limit = TarHeaderLimit::default();
+    let mut archive = Archive::new(limit.apply_to(BufReader::new(tar)));
     for entry in archive.entries().map_err(not_a_tar)? {
-        let entry = entry.map_err(|_| match left_bytes.get() {
-            0 => not_a_tar("an entry has over 4 MiB of headers"),
-            _ => not_a_tar("it has a header that is cut short or not valid"),
+        let entry = entry.map_err(|_| match limit.is_exceeded() {
+            true => not_a_tar(TarHeaderLimit::EXCEEDED),
+            false => not_a_tar("it has a header that is cut short or not valid"),
         })?;
-        left_bytes.set(u64::MAX);
-        unpacker.add(entry)?;
-        left_bytes.set(MAX_HEADER_BYTES);
+        limit.lifted(|| unpacker.add(entry))?;
     }
     // The crate reads the first of the two blocks of zeros that end a tar, but does not miss them.
     let mut last_block = [0; 512];
@@ -51,23 +47,6 @@ pub(super) fn unpack(
     walk(root).try_for_each(|(path, _)| os::set_time(&path, now)).map_err(cannot_store)?;
     rustix::fs::syncfs(tar).map_err(|error| cannot_store(error.into()))?;
     Ok(unpacker.size_bytes)
-}
-
-/// Bounds what the `tar` crate reads into memory.
-struct Limited<'a> {
-    tar: BufReader<&'a File>,
-    left_bytes: &'a Cell<u64>,
-}
-
-impl Read for Limited<'_> {
-    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
-        if self.left_bytes.get() == 0 {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        let length = self.tar.by_ref().take(self.left_bytes.get()).read(bytes)?;
-        self.left_bytes.set(self.left_bytes.get() - length as u64);
-        Ok(length)
-    }
 }
 
 struct Unpacker<'a> {

@@ -144,7 +144,7 @@ async fn ensure_no_majority(
     }
     let has_majority = 2 * (found.len() + own_votes) > other_voters.len() + own_votes;
     if let Some((name, _)) = found.iter().find(|(_, has_leader)| *has_leader || has_majority) {
-        bail!("{name} is still at work, in a majority; stop the other masters first");
+        bail!("{name} is still running, and has a majority; stop the other masters first");
     }
     Ok(())
 }

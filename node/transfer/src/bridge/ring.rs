@@ -20,7 +20,7 @@ const MEMORY_BYTES: usize = 32 << 20;
 const FILES: usize = 4;
 const DEFAULT_DISK_BYTES: u64 = 1 << 30;
 
-/// The disk that a daemon's bridges share.
+/// The disk space that a daemon's bridges share.
 pub struct CacheLimits {
     folder: PathBuf,
     unclaimed_bytes: AtomicU64,

@@ -29,10 +29,10 @@ pub(crate) struct ShellArgs {
     /// A host; or an instance of a workload, like web/0, or web/0/server if it has several tasks
     #[arg(value_name = "HOST|NAME/INDEX")]
     host: String,
-    /// Words that are joined with spaces for the host's shell [default: a login shell]
+    /// The command. Its words are joined with spaces for the host's shell [default: a login shell]
     #[arg(value_name = "COMMAND", last = true)]
     words: Vec<String>,
-    /// Run as this OS user [default: the agent's own]
+    /// Run as this OS user [default: the first that your rights name; for an admin, the agent's own]
     #[arg(short = 'l', long = "user", value_name = "USER")]
     run_as: Option<String>,
     /// How long to wait for the host if it is offline [default: 15s]
@@ -50,7 +50,7 @@ pub(crate) struct ShellArgs {
     /// Read that password from a file
     #[arg(long, value_name = "FILE")]
     password_file: Option<PathBuf>,
-    /// Run COMMAND even if a rule for dangerous commands blocks it. It needs a right of its own
+    /// Run COMMAND even if a rule for dangerous commands blocks it. This needs the right `dangerous`
     #[arg(long)]
     allow_dangerous: bool,
 }

@@ -109,7 +109,7 @@ impl Service {
         unsafe { agent.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };
         let mut agent = agent.spawn().context("cannot start the agent")?;
         note(format_args!(
-            "warning: without root and systemd, nothing restarts the agent; at boot, run `{} agent --config {}`",
+            "warning: the agent is not a systemd service, so nothing restarts it; at boot, run `{} agent --config {}`",
             program.display(),
             config.display()
         ));

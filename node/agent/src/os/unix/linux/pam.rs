@@ -215,7 +215,7 @@ pub(crate) fn verify(
     // the job, and lock the account.
     if !login.answers.was_asked.get() || start(None)?.authenticate().is_ok() {
         return Err(Rejection::Unavailable(format!(
-            "the PAM service {service} lets {user} in without one; mend /etc/pam.d/{service}, \
+            "the PAM service {service} lets {user} in without one; fix /etc/pam.d/{service}, \
              or name another service in the policy"
         )));
     }
