@@ -154,7 +154,15 @@ fn a_flow_puts_tags_and_waits() {
     assert_eq!(fleet.flow(flow, &["--json", "--param", "v=2"]).exits(0).flow_outcome(), "ok");
     assert_eq!(fleet.version_on(2), "2");
     fs::write(fleet.path("build/version"), "3").unwrap();
-    assert_says(&fleet.flow(flow, &["--json", "--param", "v=3"]).exits(1).stdout, "app is halted");
+    let failed =
+        fleet.flow(&flow.replace("sync wait", "try sync wait"), &["--param", "v=3"]).exits(1);
+    assert_says(&failed.stderr, "0 of 2 hosts have version 3");
+    assert!(!failed.stderr.contains("2 of 2 hosts have version 3"));
+    assert_says(&failed.stderr, "app is halted");
+    fleet.covey("artifact tag app:2 prod --from 1").refuses("names version 3 and not 1");
+    for _ in 0..2 {
+        fleet.covey("artifact tag app:2 prod --from 3").exits(0);
+    }
 }
 
 #[test]

@@ -203,3 +203,15 @@ fn a_client_that_cannot_print_still_serves_its_files() {
     let printed = std::io::read_to_string(client.stdout.take().unwrap()).unwrap();
     assert!(printed.ends_with("h1: 1000000\n") && client.wait().unwrap().success());
 }
+
+#[test]
+fn a_lane_whose_wave_was_next_is_skipped_when_its_flow_is_cancelled() {
+    let fleet = Fleet::start(2);
+    let flow = "each -a --batch 1 --pause confirm {\nexec -w {each} true\n}";
+    let id = fleet.flow(flow, &["--detach"]).exits(0).stdout.trim().to_owned();
+    let shown = || fleet.run(&["job", "show", &id]).stdout;
+    wait_for("the pause", || shown().contains("at the pause").then_some(()));
+    fleet.run(&["job", "cancel", &id]).exits(0);
+    fleet.run(&["job", "watch", &id]).exits(1);
+    assert!(shown().contains("skipped") && !shown().contains("paused"), "{}", shown());
+}

@@ -32,7 +32,7 @@ fn a_dry_run_names_each_change_once_with_its_hosts_and_writes_nothing() {
 h[1-2]: would change app.conf
 h[1-2]: would delete old
 h[1-2]: would delete old/stale
-h[1-2]: would change the rights of secret
+h[1-2]: would change the metadata of secret
 h[1-2]: would create sub/new
 h3: would change nothing
 ";

@@ -30,6 +30,9 @@ pub struct ArtifactInfo {
 #[serde(deny_unknown_fields)]
 pub struct TagRequest {
     pub tag: String,
+    /// The tag is moved only if it names this version now. Otherwise the answer is a 409.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<String>,
 }
 
 /// Who may read all versions of a name, besides its owner and admins. In a request, a field that is absent stays as it is.

@@ -335,7 +335,7 @@ impl WorkloadInfo {
         };
         let remaining = match self.state {
             WorkloadState::Updating | WorkloadState::Paused if self.remaining > 0 => {
-                format!(" and {} to go", self.remaining)
+                format!(", and the update waits for {} more", self.remaining)
             }
             _ => String::new(),
         };

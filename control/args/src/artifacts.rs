@@ -37,6 +37,9 @@ pub struct TagArgs {
     #[arg(value_name = "NAME:VERSION")]
     pub reference: String,
     pub tag: String,
+    /// Move the tag only if it names this version now, so that another user's release is not undone
+    #[arg(long, value_name = "VERSION")]
+    pub from: Option<String>,
 }
 
 #[derive(Args)]

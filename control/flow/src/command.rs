@@ -56,6 +56,7 @@ pub enum StepAction {
     Tag {
         reference: String,
         tag: String,
+        from: Option<String>,
     },
     WaitForSync {
         name: String,
@@ -159,12 +160,12 @@ impl Command {
                 )
             }
             Verb::Tag => {
-                let TagArgs { reference, tag } =
+                let TagArgs { reference, tag, from } =
                     TagArgs::from_arg_matches(&matches).map_err(explain)?;
                 ArtifactReference::split(&reference)
                     .and_then(|_| ArtifactReference::check_label(&tag))
                     .map_err(|error| self.refuse(error))?;
-                action = Some(StepAction::Tag { reference, tag });
+                action = Some(StepAction::Tag { reference, tag, from });
                 Default::default()
             }
             Verb::SyncWait => {

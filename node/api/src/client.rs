@@ -285,9 +285,12 @@ impl Client {
         self.call(get(&format!("/v1/artifacts/{}", escape(reference)))?).await
     }
 
-    pub async fn tag_artifact(&self, reference: &str, tag: String) -> Result<ArtifactInfo> {
-        self.call(post(&format!("/v1/artifacts/{}/tags", escape(reference)), &TagRequest { tag })?)
-            .await
+    pub async fn tag_artifact(
+        &self,
+        reference: &str,
+        request: &TagRequest,
+    ) -> Result<ArtifactInfo> {
+        self.call(post(&format!("/v1/artifacts/{}/tags", escape(reference)), request)?).await
     }
 
     pub async fn sharing(&self, name: &str) -> Result<Sharing> {

@@ -9,7 +9,8 @@ const current = () => new URL(location.hash.slice(1) || "/", location.origin);
 /** The page's name, and the thing that it is about. */
 export function pathParts() {
   const [name, argument = ""] = current().pathname.slice(1).split("/");
-  return { name, argument: decodeURIComponent(argument) };
+  // Unlike `decodeURIComponent`, this takes a stray `%` as text.
+  return { name, argument: new URLSearchParams(`it=${argument}`).get("it") ?? "" };
 }
 
 /** @type {(name: string) => string} */

@@ -11,21 +11,36 @@ const BODY_WITHIN_MS = 35_000;
 
 /** The master has answered with a problem. */
 export class Refusal extends Error {
-  /** @param {number} status
-   * @param {string} detail */
-  constructor(status, detail) {
+  /** @param {{status: number, code: string, detail: string}} problem */
+  constructor({ status, code, detail }) {
     super(detail);
     this.status = status;
+    this.code = code;
   }
 }
 
-/** Whether the same request would only be refused again. The master counts such refusals against the user.
- * @type {(error: unknown) => error is Refusal} */
-export const isFinal = (error) => error instanceof Refusal && error.status < 429;
+/** A request has failed or timed out. */
+export class NoAnswer extends Error {
+  message = "the master does not answer";
+}
+
+/** Whether trying again by itself would only fail again. The master counts repeated refusals against the user.
+ * @param {unknown} error */
+export function isFinal(error) {
+  if (error instanceof Refusal) return error.status < 500 && error.code !== "rate_limited";
+  return error !== undefined && !(error instanceof NoAnswer);
+}
 
 /** @type {(error: unknown) => string} */
 export const explain = (error) =>
-  error instanceof Refusal ? error.message : "the master does not answer";
+  error instanceof Refusal || error instanceof NoAnswer
+    ? error.message
+    : `the console has failed: ${error}`;
+
+/** Calls `handle` when another tab logs in or out, since all tabs share the token.
+ * @type {(handle: () => void) => void} */
+export const onSessionChange = (handle) =>
+  addEventListener("storage", ({ key }) => key === TOKEN && handle());
 
 export const isLoggedIn = () => localStorage.getItem(TOKEN) !== null;
 
@@ -77,10 +92,11 @@ export const post = (path, body = {}) => json(path, { method: "POST", body: JSON
  * @param {string} path
  * @param {AbortSignal} signal
  * @param {Query} query
+ * @param {{maySleep?: boolean}} [options] With `maySleep`, the stream has no keepalives, and silence is no failure.
  * @returns {AsyncGenerator<T[]>} */
-export async function* lines(path, signal, query) {
+export async function* lines(path, signal, query, options) {
   let rest = "";
-  for await (const part of send(withQuery(path, query), { signal })) {
+  for await (const part of send(withQuery(path, query), { signal, ...options })) {
     const whole = (rest + part).split("\n");
     rest = whole.pop() ?? "";
     yield whole.map((line) => JSON.parse(line));
@@ -107,7 +123,7 @@ async function json(path, options, token) {
 
 /** Gives the parts of the answer's body.
  * @param {string} path
- * @param {RequestInit} options
+ * @param {RequestInit & {maySleep?: boolean}} options
  * @param {string | null} [token] */
 async function* send(path, options, token = localStorage.getItem(TOKEN)) {
   const ended = new AbortController();
@@ -129,14 +145,17 @@ async function* send(path, options, token = localStorage.getItem(TOKEN)) {
       localStorage.removeItem(TOKEN);
       dispatchEvent(new Event("hashchange"));
     }
-    if (response.status > 201) throw new Refusal(response.status, (await response.json()).detail);
+    if (response.status > 201) throw new Refusal(await response.json());
     const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
     for (;;) {
-      abortIn(BODY_WITHIN_MS);
+      if (options.maySleep) clearTimeout(timer);
+      else abortIn(BODY_WITHIN_MS);
       const part = await reader?.read();
       if (!part || part.done) return;
       yield part.value;
     }
+  } catch (error) {
+    throw error instanceof Refusal ? error : new NoAnswer();
   } finally {
     clearTimeout(timer);
     ended.abort();

@@ -1,7 +1,7 @@
 // Logs in, and shows the page that the address names.
 
 import { pathParts } from "./address.js";
-import { explain, get, isLoggedIn, logIn, logOut, Refusal } from "./api.js";
+import { explain, get, isLoggedIn, logIn, logOut, onSessionChange, Refusal } from "./api.js";
 import { job } from "./job/page.js";
 import { alerts } from "./pages/alerts.js";
 import { artifacts } from "./pages/artifacts.js";
@@ -16,7 +16,7 @@ import { trends } from "./pages/trends.js";
 import { workload } from "./pages/workload.js";
 import { workloads } from "./pages/workloads.js";
 import { button } from "./ui/controls.js";
-import { card, element, link } from "./ui/dom.js";
+import { card, element, faint, link } from "./ui/dom.js";
 import { staleBanner } from "./ui/live.js";
 
 /** @import { Child } from "./ui/dom.js" */
@@ -100,7 +100,7 @@ function showPage(signal, me) {
   );
   document.title = [argument, section.title, "Covey"].filter(Boolean).join(" · ");
   document.body.replaceChildren(
-    element("nav", "", element("strong", "", "Covey"), ...links, leave),
+    element("nav", "", element("strong", "", "Covey"), ...links, faint(me.user), leave),
     element("main", "", staleBanner(), ...view({ signal, argument, me })),
   );
 }
@@ -123,4 +123,8 @@ function showNotice(title, ...advice) {
 }
 
 addEventListener("hashchange", route);
+onSessionChange(() => {
+  me = undefined;
+  route();
+});
 route();

@@ -14,6 +14,7 @@ def name_silent_and_waiting_hosts(tab):
     tab.go(f"jobs/{job}", "h2 running")
     Path("quiet").touch()
     tab.lacks("running")
+    tab.shows("h2 (1)")
 
 
 def fold_on_all_of_a_long_output(tab):

@@ -34,6 +34,12 @@ def retry_once(tab):
     tab.go(f"jobs/{job}", f"Retried as {retry}")
     expect(tab.button("Retry")).to_have_count(0)
 
+    job = start("h[1-3]", "false")
+    covey("job", "watch", job, exits=1)
+    covey("job", "retry", job, "-w", "h1", exits=1)
+    tab.go(f"jobs/{job}", "Retried as")
+    expect(tab.button("Retry")).to_be_visible()
+
     Path("secret").write_text("word")
     covey("exec", "-w", "h1", "--secret", "KEY=@secret", "false", exits=1)
     tab.go("jobs")
@@ -83,6 +89,21 @@ def review(browser):
     return ada
 
 
+def ask_once_whether_a_retry_is_over_quota(browser):
+    covey("user", "add", "cy", "--out", "cy.toml", "--hosts", "h*", "--as", "*", "--can", "exec")
+    job = start("h[1-2]", "false", user="cy")
+    covey("user", "grant", "cy", "--max-tasks", "1")
+    cy, probes = Tab(browser, user="cy"), []
+    cy.page.on("request", lambda it: it.url.endswith("/retry") and probes.append(it))
+    cy.go(f"jobs/{job}", "2 failed", "It cannot be retried here")
+    cy.wait_for_requests(f"/v1/jobs/{job}", 3)
+    assert len(probes) == 1
+
+    # All of a browser's tabs share one session.
+    cy.page.context.new_page().goto(covey("console"))
+    expect(cy.page.locator("nav")).to_contain_text("admin")
+
+
 def ask_for_nothing_forbidden(ada):
     for path, text in [
         ("overview", "1 of 1"),
@@ -105,4 +126,5 @@ with chromium() as browser:
     admin = Tab(browser)
     pass_one_gate_at_a_time(admin)
     retry_once(admin)
+    ask_once_whether_a_retry_is_over_quota(browser)
     ask_for_nothing_forbidden(review(browser))

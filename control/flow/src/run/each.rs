@@ -112,7 +112,9 @@ impl Walk<'_> {
             }
             if is_over && self.state.paused.contains_key(&Key { lane: Some(lane), ..key }) {
                 let unbegun = Record { status: StepStatus::Retrying, ..Record::default() };
-                self.write(Key { lane: Some(lane), ..key }, unbegun, |_| ());
+                self.write(Key { lane: Some(lane), ..key }, unbegun, |step| {
+                    step.status = StepStatus::Skipped
+                });
             }
             if self.state.unsaved.len() > MAX_ENTRIES_PER_WALK {
                 self.wake_at(self.now);

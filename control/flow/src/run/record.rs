@@ -195,9 +195,12 @@ impl RunState {
         add(&mut step);
         let tag = Some(Tag { step: node.name.clone(), each, job: record.job });
         let counts = step.counts.filter(|_| record.job.is_some());
-        let event = (key != Key::ROOT
-            && (record.attempt > 0 || record.status == StepStatus::Paused))
-            .then_some(Tagged { event: Event::Step(step), tag });
+        // A lane that has not begun is shown only for its pause, and for being skipped after that.
+        let is_shown = record.attempt > 0
+            || step.status == StepStatus::Paused
+            || (step.status == StepStatus::Skipped && self.paused.contains_key(&key));
+        let event =
+            (key != Key::ROOT && is_shown).then_some(Tagged { event: Event::Step(step), tag });
         self.log(flow, Change::Step(key, record, counts), event);
     }
 

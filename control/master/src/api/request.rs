@@ -136,7 +136,7 @@ requests! {
         FinishPut { caller: Caller, id: ArtifactId } -> ArtifactInfo;
         /// Changes nothing if the put has been finished.
         AbandonPut { id: ArtifactId } -> ();
-        TagArtifact { caller: Caller, reference: String, tag: String } -> ArtifactInfo;
+        TagArtifact { caller: Caller, reference: String, tag: String, from: Option<String> } -> ArtifactInfo;
         ShareArtifact { caller: Caller, name: String, sharing: Sharing } -> Sharing;
         /// Removes a tag, a version, or a name with all its versions. The answer has the versions that have gone.
         RemoveArtifact { caller: Caller, reference: String } -> Vec<ArtifactInfo>;

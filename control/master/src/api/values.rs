@@ -147,6 +147,8 @@ pub struct LiveJob {
     pub waiting_for: Vec<Waiting>,
     pub progress: Option<TransferProgress>,
     pub input: InputState,
+    /// Those of the running hosts that are offline.
+    pub out_of_contact: Option<String>,
     /// The name of the pause that it is in.
     pub pause: Option<String>,
 }

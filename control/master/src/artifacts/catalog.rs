@@ -248,6 +248,7 @@ impl Catalog {
         user: &UserRecord,
         reference: &str,
         tag: &str,
+        from: Option<&str>,
     ) -> Result<ArtifactId, ApiError> {
         ArtifactReference::check_label(tag).map_err(ApiError::invalid)?;
         let record = self.find(user, reference)?;
@@ -268,6 +269,16 @@ impl Catalog {
             )));
         }
         let before = name.tags.insert(tag.into(), version.clone());
+        // A repeat finds the tag where it has put it.
+        if let Some(from) =
+            from.filter(|&it| before.as_ref().is_none_or(|was| was != it && *was != version))
+        {
+            let named = before.map_or("no version".into(), |it| format!("version {it}"));
+            return Err(ApiError::conflict(format!(
+                "{}:{tag} names {named} and not {from}, so it has not been moved",
+                name.name
+            )));
+        }
         if name.tags.len() > MAX_TAGS {
             return Err(ApiError::conflict(format!(
                 "a name can have {MAX_TAGS} tags; remove some"

@@ -68,8 +68,8 @@ impl StepStarter<'_, '_> {
         let caller = self.caller()?;
         let JobEnv { cx, hosts, access, artifacts, syncs, .. } = self.env;
         match action {
-            StepAction::Tag { reference, tag } => {
-                artifacts.catalog.tag(cx, &caller.user, reference, tag)?;
+            StepAction::Tag { reference, tag, from } => {
+                artifacts.catalog.tag(cx, &caller.user, reference, tag, from.as_deref())?;
                 Ok(StartResult::Done { note: format!("{reference} has the tag {tag}") })
             }
             StepAction::Deploy { .. } => {

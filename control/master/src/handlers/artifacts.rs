@@ -104,13 +104,14 @@ pub(super) fn abandon_put(state: &mut Subsystems, cx: &mut Context, id: Artifact
 pub(super) fn tag(
     state: &mut Subsystems,
     cx: &mut Context,
-    TagArtifact { caller, reference, tag }: TagArtifact,
+    TagArtifact { caller, reference, tag, from }: TagArtifact,
 ) -> Result<ArtifactInfo, ApiError> {
     let id = state.artifacts.catalog.tag(
         cx,
         &*state.access.users.active(caller.name())?,
         &reference,
         &tag,
+        from.as_deref(),
     )?;
     describe(state, cx, id)
 }

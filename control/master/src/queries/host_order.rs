@@ -25,51 +25,74 @@ enum Value<'a> {
 #[derive(PartialEq)]
 struct Natural<'a>(&'a str);
 
+/// A host's place in the order: its value of the field, if it has one, and its name.
+type Place<'a> = (Option<Value<'a>>, Natural<'a>);
+
 impl<'a> HostOrder<'a> {
-    /// Returns the first `count` of the hosts that come after `after`, in order.
+    /// Returns the first `count` of the hosts that come after a [`Self::cursor`], in order.
     pub(super) fn first(
         &self,
         hosts: impl Iterator<Item = HostId>,
-        after: Option<HostId>,
+        after: Option<&str>,
         count: usize,
     ) -> Vec<HostId> {
-        let row = |id| (self.value(id), Natural(self.hosts.name(id)), id);
-        let compare = |one: &(Option<Value>, Natural, HostId),
-                       other: &(Option<Value>, Natural, HostId)| {
-            let order = one.partial_cmp(other).unwrap_or(Ordering::Equal);
-            // Hosts that lack the field come last in both directions.
-            let lacks = one.0.is_none().cmp(&other.0.is_none());
-            lacks.then(if self.is_descending { order.reverse() } else { order })
-        };
-        let after = after.map(row);
-        let mut rows = Vec::from_iter(
-            hosts
-                .map(row)
-                .filter(|it| after.as_ref().is_none_or(|after| compare(it, after).is_gt())),
-        );
+        let after = after.map(|cursor| match cursor.split_once(' ') {
+            Some((name, text)) => (Some(Value::of(self.field, text)), Natural(name)),
+            None => (None, Natural(cursor)),
+        });
+        let rows = hosts.map(|id| ((self.value(id), Natural(self.hosts.name(id))), id));
+        let mut rows = Vec::from_iter(rows.filter(|(place, _)| {
+            after.as_ref().is_none_or(|after| self.compare(place, after).is_gt())
+        }));
         if rows.len() > count {
-            rows.select_nth_unstable_by(count, compare);
+            rows.select_nth_unstable_by(count, |one, other| self.compare(&one.0, &other.0));
             rows.truncate(count);
         }
-        rows.sort_unstable_by(compare);
-        rows.into_iter().map(|(.., id)| id).collect()
+        rows.sort_unstable_by(|one, other| self.compare(&one.0, &other.0));
+        rows.into_iter().map(|(_, id)| id).collect()
+    }
+
+    /// The place that a host has now. It stays valid when the host's value changes, or the host is revoked.
+    pub(super) fn cursor(&self, id: HostId) -> String {
+        let name = self.hosts.name(id);
+        match self.value(id) {
+            Some(Value::Number(number)) => format!("{name} {number}"),
+            Some(Value::Address(address)) => format!("{name} {address}"),
+            Some(Value::Text(Natural(text))) => format!("{name} {text}"),
+            None => name.into(),
+        }
+    }
+
+    /// Hosts that lack the field come last in both directions.
+    fn compare(&self, one: &Place, other: &Place) -> Ordering {
+        let order = one.partial_cmp(other).unwrap_or(Ordering::Equal);
+        let lacks = one.0.is_none().cmp(&other.0.is_none());
+        lacks.then(if self.is_descending { order.reverse() } else { order })
     }
 
     fn value(&self, id: HostId) -> Option<Value<'a>> {
         let registry = &self.hosts.registry;
         let host = registry.inventory().get(id)?;
-        Some(match self.field {
-            "host" => Value::Text(Natural(&host.name)),
-            "ip" => Value::Address(*host.ips.first()?),
-            "zone" => Value::Text(Natural(&host.zone)),
-            "online" => Value::Number(f64::from(self.hosts.is_online(id))),
-            "version" => Value::Text(Natural(&registry.get(id)?.contact.as_ref()?.version)),
-            fact => {
-                let text = host.facts.get(fact)?;
-                let number = text.parse().ok().filter(|it: &f64| it.is_finite());
-                number.map_or(Value::Text(Natural(text)), Value::Number)
-            }
-        })
+        let text = match self.field {
+            "ip" => return Some(Value::Address(*host.ips.first()?)),
+            "online" => return Some(Value::Number(f64::from(self.hosts.is_online(id)))),
+            "host" => &host.name,
+            "zone" => &host.zone,
+            "version" => &registry.get(id)?.contact.as_ref()?.version,
+            fact => host.facts.get(fact)?,
+        };
+        Some(Value::of(self.field, text))
+    }
+}
+
+impl<'a> Value<'a> {
+    fn of(field: &str, text: &'a str) -> Self {
+        let value = match field {
+            "ip" => text.parse().ok().map(Self::Address),
+            "host" | "zone" | "version" => None,
+            _ => text.parse().ok().filter(|it: &f64| it.is_finite()).map(Self::Number),
+        };
+        value.unwrap_or(Self::Text(Natural(text)))
     }
 }
 
@@ -81,5 +104,34 @@ impl PartialOrd for Natural<'_> {
             runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { usize::MAX }, run))
         }
         Some(runs(self.0).cmp(runs(other.0)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_api_types::HostSearch;
+
+    use crate::api::request::SearchHosts;
+    use crate::testing::{TestFleet, admin, host};
+
+    #[test]
+    fn pages_are_in_natural_order_and_go_on_from_the_value_that_their_last_host_had() {
+        let mut fleet = TestFleet::with_hosts(11);
+        let page = |fleet: &mut TestFleet, field: &str, after| {
+            let sort = Some(field.into());
+            let search = HostSearch {
+                sort,
+                descending: true,
+                after,
+                limit: Some(3),
+                ..HostSearch::default()
+            };
+            let page = fleet.ask(SearchHosts { caller: admin(), search }).unwrap();
+            (Vec::from_iter(page.items.into_iter().map(|it| it.host)).join(" "), page.next)
+        };
+        assert_eq!(page(&mut fleet, "host", None).0, "web11 web10 web9");
+        let (_, next) = page(&mut fleet, "online", None);
+        fleet.disconnect(host(9));
+        assert_eq!(page(&mut fleet, "online", next).0, "web8 web7 web6");
     }
 }

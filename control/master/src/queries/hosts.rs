@@ -23,8 +23,12 @@ pub(super) fn search(
     caller: &Caller,
     search: &HostSearch,
 ) -> Result<Page<HostInfo>, ApiError> {
-    // No host has the number zero.
-    let after = search.after.as_ref().map_or(Ok(0), |after| after.parse());
+    // No host has the number zero. A sorted page may have any host, and another only hosts that enrolled later.
+    let after = search
+        .after
+        .as_ref()
+        .filter(|_| search.sort.is_none())
+        .map_or(Ok(0), |after| after.parse());
     let after =
         HostId(after.map_err(|_| ApiError::invalid("after must be an earlier page's next"))?);
     let viewer = Viewer::new(caller, &hosts.registry);
@@ -37,38 +41,28 @@ pub(super) fn search(
     };
 
     let mut limit = search.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE);
-    // A sorted page may have any host. Otherwise it has only hosts that enrolled later.
-    let skipped = if search.sort.is_some() { HostId(0) } else { after };
     let candidates: Box<dyn Iterator<Item = HostId>> = match &search.selection {
         Some(selection) => {
             // Each request would pick anew, so a pick is never split into pages.
             limit = selection.pick.unwrap_or(limit);
             let selected = Selector::new(cx, &hosts.registry).select(&viewer, selection)?;
-            Box::new(selected.into_iter().filter(|&id| id > skipped))
+            Box::new(selected.into_iter().filter(|&id| id > after))
         }
         None => {
             let is_visible =
                 |id: &HostId| viewer.scope.visible().is_none_or(|visible| visible.contains(id));
-            Box::new(hosts.registry.ids_after(skipped).filter(is_visible))
+            Box::new(hosts.registry.ids_after(after).filter(is_visible))
         }
     };
     let (wanted, count) = (candidates.filter(is_wanted), limit.saturating_add(1));
-    let found = match &search.sort {
-        Some(field) => {
-            let order = HostOrder { hosts, field, is_descending: search.descending };
-            // The place of a host that the caller cannot see would give its facts away.
-            let is_known = hosts.registry.is_enrolled(after)
-                && viewer.scope.visible().is_none_or(|visible| visible.contains(&after));
-            if search.after.is_some() && !is_known {
-                return Err(ApiError::conflict(
-                    "the last host of the page before is gone; start from the first page",
-                ));
-            }
-            order.first(wanted, is_known.then_some(after), count)
-        }
+    let is_descending = search.descending;
+    let order = search.sort.as_ref().map(|field| HostOrder { hosts, field, is_descending });
+    let found = match &order {
+        Some(order) => order.first(wanted, search.after.as_deref(), count),
         None => wanted.take(count).collect(),
     };
-    let next = (found.len() > limit).then(|| found[limit - 1].to_string());
+    let last = found.get(limit).and(found.get(limit.saturating_sub(1)));
+    let next = last.map(|&id| order.map_or(id.to_string(), |order| order.cursor(id)));
     Ok(Page {
         items: found
             .into_iter()

@@ -23,10 +23,13 @@ use crate::store::{JOBS, ReadTables};
 use crate::subsystems::Subsystems;
 
 pub(super) fn show(state: &Subsystems, cx: &Context, id: JobId) -> Result<LiveJob, ApiError> {
-    let (mut running, mut waiting) = (None, None);
+    let (mut running, mut waiting, mut out_of_contact) = (None, None, None);
     if let Some(rollout) = state.jobs.get(id).map(Job::rollout) {
         let (queued, started): (Vec<_>, Vec<_>) =
             rollout.running().partition(|&host| rollout.is_queued(host));
+        out_of_contact = state.hosts.fold(
+            started.iter().copied().filter(|&host| host != MASTER && !state.hosts.is_online(host)),
+        );
         running = state.hosts.fold(started);
         waiting = state.hosts.fold(rollout.waiting().chain(queued));
     }
@@ -35,6 +38,7 @@ pub(super) fn show(state: &Subsystems, cx: &Context, id: JobId) -> Result<LiveJo
         running,
         waiting,
         waiting_for,
+        out_of_contact,
         progress: state.jobs.within(id).filter_map(Job::progress).reduce(TransferProgress::plus),
         input: input_state(state, cx, id)?,
         pause: pauses::name_of(state, id),

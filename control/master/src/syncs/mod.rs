@@ -101,7 +101,7 @@ impl Syncs {
         match self.find_visible(catalog, caller, name)? {
             sync if caller.owns(&sync.record().user) => Ok(sync),
             sync => Err(ApiError::forbidden(format!(
-                "only {} or an admin may change the sync {name}, or see its hosts",
+                "the sync {name} belongs to {}; only its owner or an admin may change it, or see its hosts",
                 sync.record().user
             ))),
         }

@@ -13,19 +13,22 @@ pub(super) fn describe(sync: &Sync, cx: &Context, view: SyncView) -> SyncInfo {
     let SyncRecord { name, user, then, every_ms, target, passed, .. } = sync.record.clone();
     let tally = Tally::of(&sync.members, &sync.record, view.hosts, cx.now.wall);
     let (state, note) = state(sync, cx, view, &tally);
+    // A flow asks in the very turn in which it has moved the tag, before the sync has followed that.
+    let moved =
+        view.catalog.resolve(&sync.name, &sync.label).filter(|it| it.id() != target.artifact);
+    let (current, failed) = match moved {
+        Some(new) => (sync.members.all().filter(|row| row.is_at(new.id())).count(), 0),
+        None => (sync.members.count_current(), tally.failed),
+    };
     SyncInfo {
         artifact: format!("{}:{}", sync.name, sync.label),
         dest: sync.request.as_push().and_then(|push| push.dest.clone()).unwrap_or_default(),
         every_seconds: every_ms.map(|ms| ms as f64 / 1000.0),
-        // A flow asks in the very turn in which it has moved the tag.
-        version: view
-            .catalog
-            .resolve(&sync.name, &sync.label)
-            .map_or(target.version, |it| it.version.clone()),
+        version: moved.map_or(target.version, |it| it.version.clone()),
         passed_version: passed.map(|it| it.version),
         hosts: sync.members.all().len() as u32,
-        current: sync.members.count_current() as u32,
-        failed: tally.failed,
+        current: current as u32,
+        failed,
         name,
         user,
         then,
@@ -91,7 +94,7 @@ fn state(sync: &Sync, cx: &Context, view: SyncView, tally: &Tally) -> (SyncState
             (_, Step::Halt) => {
                 let Tally { errors, .. } = tally;
                 return halted(format!(
-                    "{errors} of the {} hosts that have had their turn have failed or gone offline; move the tag, or fix them and run {resume}",
+                    "of the hosts tried so far, {errors} of {} have failed or gone offline; move the tag, or fix them and run {resume}",
                     rollout.started
                 ));
             }

@@ -39,6 +39,7 @@ fn release(fleet: &mut TestFleet, version: u8) {
             caller: admin(),
             reference: format!("app:{version}"),
             tag: "prod".into(),
+            from: None,
         })
         .unwrap();
 }

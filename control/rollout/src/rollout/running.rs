@@ -53,7 +53,7 @@ impl Running {
         let time = format_duration(silence_ms);
         let lost = |error| Outcome::not_ok(Status::Lost, error).with_code(Reason::HostLost);
         if self.stop_deadline() <= self.last_heard.plus_ms(silence_ms) {
-            lost("it should have stopped, and has not said so".into())
+            lost("it was told to stop, and has not confirmed that".into())
         } else if timeouts.read_only {
             Outcome::not_ok(Status::Unreachable, format!("no answer within {time}"))
                 .with_code(Reason::HostOffline)

@@ -154,7 +154,7 @@ fn a_host_that_keeps_reporting_but_never_stops_is_lost() {
         rollout.handle_timeout(at(STOP_TIMEOUT_MS + 1));
         assert_eq!(
             actions(&mut rollout).pop().unwrap(),
-            "1 lost: it should have stopped, and has not said so"
+            "1 lost: it was told to stop, and has not confirmed that"
         );
     }
 }

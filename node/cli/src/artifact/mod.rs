@@ -125,8 +125,13 @@ pub(crate) async fn artifact(
         ArtifactCommand::Get { artifact, dest } => {
             return get::get(&client, checked(&artifact.reference)?, &dest, artifact.format).await;
         }
-        ArtifactCommand::Tag { args: TagArgs { reference, tag }, format } => {
-            let info = client.tag_artifact(checked(&reference)?, tag.clone()).await?;
+        ArtifactCommand::Tag { args: TagArgs { reference, tag, from }, format } => {
+            let info = client
+                .tag_artifact(
+                    checked(&reference)?,
+                    &covey_api::TagRequest { tag: tag.clone(), from },
+                )
+                .await?;
             format
                 .print(&info, format_args!("{0}:{tag} is now {0}:{1}", info.name, info.version))?;
         }

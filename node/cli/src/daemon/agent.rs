@@ -42,7 +42,7 @@ pub(crate) struct AgentArgs {
     /// The address that peers should dial, where it is not this host's own
     #[arg(long, env = "COVEY_ADVERTISE", value_name = "HOST[:PORT]")]
     pub(super) advertise: Option<String>,
-    /// Where relative paths start [default: the run-as user's home]
+    /// The folder in which commands start, and from which relative paths lead [default: the home of the job's OS user]
     #[arg(long, env = "COVEY_WORKDIR", value_name = "DIR")]
     workdir: Option<PathBuf>,
     /// A TOML file that limits what any job may do on this host; remembered

@@ -258,6 +258,9 @@ async fn show(client: &Client, (id, format): (JobId, Format)) -> anyhow::Result<
     if let Some(set) = job.running.as_ref().filter(|_| !format.json) {
         output::line(format_args!("{set}: running"))?;
     }
+    if let Some(set) = job.out_of_contact.as_ref().filter(|_| !format.json) {
+        output::line(format_args!("{set}: went offline after the job had started there"))?;
+    }
     if let Some(progress) = job.progress {
         format.print(&Event::Transfer(progress), describe_progress(progress))?;
     }

@@ -25,7 +25,7 @@ impl Comparison {
         match (self, kind) {
             (Self::DryRun, ChangeKind::Create) => "would create",
             (Self::DryRun, ChangeKind::Content) => "would change",
-            (Self::DryRun, ChangeKind::Metadata) => "would change the rights of",
+            (Self::DryRun, ChangeKind::Metadata) => "would change the metadata of",
             (Self::DryRun, ChangeKind::Delete) => "would delete",
             (Self::Verify, ChangeKind::Create) => "missing:",
             (Self::Verify, ChangeKind::Content) => "content differs:",

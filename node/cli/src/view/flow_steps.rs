@@ -133,8 +133,7 @@ impl StepEntry {
     }
 
     fn is_block(&self) -> bool {
-        !["exec", "push", "pull", "verify", "ping", "wait", "confirm", "abort"]
-            .contains(&&*self.step.kind)
+        ["block", "parallel", "each", "host", "if", "finally"].contains(&&*self.step.kind)
     }
 
     fn describe(&self) -> String {

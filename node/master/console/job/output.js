@@ -4,7 +4,7 @@ import { setting } from "../address.js";
 import { button } from "../ui/controls.js";
 import { bar, element, faint, keyed, long, outputBox, state } from "../ui/dom.js";
 import { bytes, hostCount } from "../ui/format.js";
-import { byName, fold, shorten } from "../ui/host-sets.js";
+import { byName, expand, fold, shorten } from "../ui/host-sets.js";
 import { bytesOf, eventsOfHost } from "./watcher.js";
 
 /** @import { Stream } from "../types.js" */
@@ -17,6 +17,8 @@ import { bytesOf, eventsOfHost } from "./watcher.js";
 const STREAMS = ["stdout", "stderr"];
 const MAX_GROUPS = 100;
 const MAX_OPEN_GROUPS = 5;
+/** Past this many hosts, those that were ok and wrote nothing are only counted. */
+const MAX_SILENT_HOSTS = 5000;
 const KEEP_DOWNLOAD_MS = 60_000;
 
 /** @param {Watcher} watcher
@@ -37,7 +39,7 @@ export function outputGroups(watcher, part, signal) {
     const details = element(
       "details",
       "",
-      element("summary", "", ...title, streams.includes("stderr") && faint(" with stderr")),
+      element("summary", "", ...title, streams.includes("stderr") && faint(" · has stderr")),
       ...streams.map((it) => host.output[it] && streamBox(it, host.output[it], isLive)),
       hasCut && !isUnread && long(element("span", "warn", "Only the start and the end are shown.")),
       isUnread && long(element("span", "warn", unreadNote(host))),
@@ -59,16 +61,18 @@ export function outputGroups(watcher, part, signal) {
 /** Failures come first, and then the largest groups that have ended.
  * @param {Watcher} watcher
  * @param {Part} part */
-function groupsOf({ takesOutput }, { hosts }) {
-  const search = setting("host").toLowerCase();
+function groupsOf({ takesOutput }, part) {
   /** @type {(host: Member) => boolean} */
   const isUnread = ({ sizes, output }) =>
     sizes ? STREAMS.some((it) => (output[it]?.offset ?? 0) < sizes[it]) : !takesOutput;
-  const shown = [...hosts].filter(
-    ([name, host]) =>
-      name.toLowerCase().includes(search) &&
-      (host.error || host.output.stdout || host.output.stderr || (host.sizes && isUnread(host))),
-  );
+  /** @type {(host: Member) => boolean} */
+  const isShown = (host) => {
+    if (host.error || host.output.stdout || host.output.stderr) return true;
+    if (!host.status) return Boolean(setting("host")) && isUnread(host);
+    return isUnread(host) || found.length <= MAX_SILENT_HOSTS;
+  };
+  const found = searched(part);
+  const shown = found.filter(([, host]) => isShown(host));
   /** @type {Map<string, Group>} */
   const groups = new Map();
   for (const [name, host] of shown) {
@@ -91,6 +95,18 @@ function groupsOf({ takesOutput }, { hosts }) {
       size(other) - size(one) ||
       byName(one.names[0], other.names[0]),
   );
+}
+
+/** The hosts that the search box asks for. A host's whole name finds only that host, even if no event has named it yet.
+ * @param {Part} part
+ * @returns {[string, Member][]} */
+function searched({ hosts, info, hasEnded }) {
+  const search = setting("host").toLowerCase();
+  if (!search) return [...hosts];
+  const running = hasEnded ? [] : expand(info?.running ?? "");
+  const name = [...hosts.keys(), ...running].find((it) => it.toLowerCase() === search);
+  if (name) return [[name, hosts.get(name) ?? { share: 0, output: {} }]];
+  return [...hosts].filter(([it]) => it.toLowerCase().includes(search));
 }
 
 /** @param {Member} host */

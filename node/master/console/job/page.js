@@ -1,12 +1,12 @@
 // One job, live: its state, the ways to steer it, and its hosts or its steps.
 
 import { addressOf, setting } from "../address.js";
-import { get, isFinal, post, withQuery } from "../api.js";
+import { explain, get, isFinal, post, Refusal, withQuery } from "../api.js";
 import { approvalCard, readApprovals } from "../pages/approvals.js";
 import { jobState } from "../pages/jobs.js";
 import { owns } from "../rights.js";
 import { button, searchBox } from "../ui/controls.js";
-import { bar, card, element, faint, keyed, linkTo, long } from "../ui/dom.js";
+import { bar, card, element, faint, keyed, linkTo, long, state } from "../ui/dom.js";
 import { hostCount, moment } from "../ui/format.js";
 import { shorten } from "../ui/host-sets.js";
 import { live } from "../ui/live.js";
@@ -40,14 +40,14 @@ export function job(visit) {
     if (known.reviewed) return [own ? approvalCard(own, me) : noLongerWaits(known.reviewed)];
 
     /** @type {Job} */
-    const job = await get(`/v1/jobs/${encodeURIComponent(id)}`, turn);
+    const job = await get(`/v1/jobs/${encodeURIComponent(id)}`, turn).catch(explainMissing);
     if (job.retried_by?.length !== known.job?.retried_by?.length) known.retry = undefined;
     known.job = job;
     if (!known.watcher) (known.watcher = new Watcher(job)).follow(signal);
     const { watcher } = known;
     await noteOpenHosts(watcher, job, turn);
     search.hidden = job.hosts < 2 || !["exec", "flow"].includes(job.kind);
-    const mayRetry = job.summary && (!job.ok || job.left_out) && !job.retried_by?.length;
+    const mayRetry = job.summary && (!job.ok || job.left_out);
     const retry = mayRetry ? await (known.retry ??= checkRetry(job, known)) : {};
     return [
       ...heading(job, retry),
@@ -92,9 +92,9 @@ async function checkRetry({ id }, known) {
   try {
     return { plan: await post(`/v1/jobs/${id}/retry`, { dry_run: true }) };
   } catch (error) {
-    if (isFinal(error)) return { refusal: error.message };
+    if (isFinal(error)) return { refusal: explain(error) };
     known.retry = undefined;
-    throw error;
+    return {};
   }
 }
 
@@ -121,8 +121,18 @@ function heading(job, { plan, refusal }) {
       related("A step of the flow ", job.step_of),
       related("A retry of ", job.retry_of),
       ...(job.retried_by ?? []).map((it) => related("Retried as ", it)),
-      refusal && long(faint(`It cannot be retried here: ${refusal}`)),
+      refusal && !job.retried_by?.length && long(faint(`It cannot be retried here: ${refusal}`)),
       (job.rejection ?? job.error) && element("div", "long bad", job.rejection ?? job.error),
+      ...(job.late_results ?? []).map(({ host, status, error }) =>
+        long(
+          state(status, `${host}: ${status}`),
+          faint(` This result came after the host was recorded as lost. ${error ?? ""}`),
+        ),
+      ),
+      job.kind === "shell" &&
+        long(
+          faint(`The output is a recording of the terminal. To play it: covey job replay ${id}`),
+        ),
       job.left_out && long(`${shorten(job.left_out)}: offline, and left out`),
     ),
   ];
@@ -146,4 +156,14 @@ function retryButton({ id, kind }, { set, hosts }) {
 /** @param {Pending} pending */
 function noLongerWaits({ id, user }) {
   return card("", long(`${id}, which ${user} asked for, no longer waits for a second person.`));
+}
+
+/** The master answers for another user's job as for one that does not exist.
+ * @param {unknown} error
+ * @returns {never} */
+function explainMissing(error) {
+  if (error instanceof Refusal && error.status === 404)
+    error.message =
+      "There is no job with this id that you may see. Only its owner and admins can open a job.";
+  throw error;
 }

@@ -30,6 +30,11 @@ export function drawPart(watcher, part, { signal, hasMap }) {
       "div",
       "open-hosts",
       running.length > 0 && long(state("running", shorten(fold(running))), faint(" running")),
+      info?.out_of_contact &&
+        long(
+          state("offline", shorten(info.out_of_contact)),
+          faint(" went offline after the job had started there"),
+        ),
       ...reasons,
     ),
     element("div", "", ...outputGroups(watcher, part, signal)),

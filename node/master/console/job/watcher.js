@@ -74,8 +74,8 @@ export class Watcher {
         }
       } catch (error) {
         this.error = error;
-        await sleep(RECONNECT_MS);
       }
+      await sleep(RECONNECT_MS);
     }
   }
 

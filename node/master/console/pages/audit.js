@@ -1,15 +1,15 @@
 // The audit log.
 
 import { setting } from "../address.js";
-import { can } from "../rights.js";
+import { can, owns } from "../rights.js";
 import { anyOf, choice, searchBox } from "../ui/controls.js";
-import { bar, card, linkTo, long } from "../ui/dom.js";
+import { bar, card, element, linkTo, long } from "../ui/dom.js";
 import { moment } from "../ui/format.js";
 import { SEARCH_LABEL, searchHistory } from "../ui/history-search.js";
 import { live } from "../ui/live.js";
 import { table } from "../ui/tables.js";
 
-/** @import { AuditRecord, View } from "../types.js" */
+/** @import { AuditRecord, Status, View } from "../types.js" */
 
 const ACTIONS = [
   "login",
@@ -32,7 +32,7 @@ export function audit({ signal, me }) {
   /** @param {AbortSignal} signal */
   const list = (signal) => {
     const filters = { newest_first: true, action: setting("action"), limit: 100 };
-    return searchHistory("/v1/audit", signal, filters, auditTable);
+    return searchHistory("/v1/audit", signal, filters, (items) => auditTable(items, me));
   };
   return [
     bar(searchBox(SEARCH_LABEL), choice("Action", "action", anyOf("Any action", ACTIONS))),
@@ -40,8 +40,9 @@ export function audit({ signal, me }) {
   ];
 }
 
-/** @param {AuditRecord[]} items */
-function auditTable(items) {
+/** @param {AuditRecord[]} items
+ * @param {Status} me */
+function auditTable(items, me) {
   return table(
     items,
     {
@@ -49,7 +50,7 @@ function auditTable(items) {
       Time: (it) => moment(it.time),
       Actor: (it) => it.actor,
       Action: (it) => it.action,
-      Job: (it) => linkTo("jobs", it.job),
+      Job: (it) => (owns(me, it.actor) ? linkTo("jobs", it.job) : element("code", "", it.job)),
       Detail: (it) => long(it.detail),
     },
     "No record matches.",

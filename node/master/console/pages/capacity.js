@@ -1,21 +1,25 @@
 // How much CPU and memory hosts offer to workloads, and how much of that is requested, used and lent.
 
 import { get } from "../api.js";
-import { card, progress } from "../ui/dom.js";
+import { card, faint, progress } from "../ui/dom.js";
 import { bytes, cpus } from "../ui/format.js";
 import { live } from "../ui/live.js";
 import { table } from "../ui/tables.js";
 
 /** @import { Amounts, Capacity, Stats } from "../types.js" */
 
-/** It is empty until there is a workload.
+/** The master adds up only the hosts that some workload selects.
  * @param {AbortSignal} signal */
 export const fleetCapacity = (signal) =>
   live(signal, 5000, async (signal) => {
     /** @type {Stats} */
     const { capacity } = await get("/v1/stats", signal, { since_seconds: 1 });
+    const none = "No workload selects any host yet. A host’s own page shows what it offers.";
     return [
-      capacity && card("Capacity of the hosts that workloads select", capacityTable(capacity)),
+      card(
+        "Capacity of the hosts that workloads select",
+        capacity ? capacityTable(capacity) : faint(none),
+      ),
     ];
   });
 

@@ -53,17 +53,19 @@ export function workload({ signal, argument: name, me }) {
   const path = `/v1/workloads/${encodeURIComponent(name)}`;
   // An auditor may see how a workload stands, and no more.
   const ownersPart = element("div", "");
+  let hasEnded = false;
   /** @param {AbortSignal} turn */
   const head = async (turn) => {
     /** @type {Workload} */
     const info = await get(path, turn);
+    hasEnded = info.state !== "running";
     const isOwn = owns(me, info.user);
     const maySteer = isOwn && can(me, "deploy");
     if (isOwn && !ownersPart.hasChildNodes()) {
       ownersPart.append(
         bar(searchBox("Search the instances")),
         live(signal, 2000, (turn) => instances(path, turn)),
-        info.kind === "reservation" ? "" : workloadLogs(path, info.count, signal),
+        info.kind === "reservation" ? "" : workloadLogs(path, info.count, () => hasEnded, signal),
         live(signal, 2000, (turn) => versions(path, maySteer, turn)),
       );
     }
@@ -86,7 +88,7 @@ function heading(info, buttons) {
     element("h1", "", name),
     bar(
       state(info.state),
-      faint(`${kind}, ${priority}, by ${user}, at version ${version}`),
+      faint(`${kind}, priority ${priority}, by ${user}, at version ${version}`),
       ...buttons,
     ),
     card(
@@ -105,7 +107,7 @@ function heading(info, buttons) {
       ...(info.suggestions ?? []).map((it) =>
         long(
           faint(
-            `The task ${it.task} asks for ${amounts(it.requested)}; its peak is ${amounts(it.peak)}.`,
+            `The task ${it.task} reserves ${amounts(it.requested)}. The most that it has used is ${amounts(it.peak)}.`,
           ),
         ),
       ),
@@ -186,7 +188,7 @@ async function versions(path, maySteer, signal) {
       button(
         `Roll back to ${version}`,
         () => post(`${path}/rollback`, { version }),
-        `Deploy version ${version} of ${info.name} again?`,
+        `Deploy version ${version} of ${info.name} again, with the tasks and the count that it had?`,
       ),
   };
   return [card("Versions", table(all.toReversed(), columns, ""))];

@@ -1,7 +1,7 @@
 // Buttons, and the fields whose values are kept in the address.
 
 import { set, setting } from "../address.js";
-import { explain, Refusal } from "../api.js";
+import { explain, NoAnswer } from "../api.js";
 import { element } from "./dom.js";
 import { redraw } from "./live.js";
 
@@ -19,7 +19,8 @@ export function button(label, act, question) {
     const pressed = /** @type {HTMLButtonElement} */ (currentTarget);
     pressed.disabled = true;
     await act().catch((error) => {
-      const doubt = error instanceof Refusal ? "" : ", so it may or may not have been done";
+      const doubt =
+        error instanceof NoAnswer ? ". The request was sent, and may still take effect" : "";
       alert(`${label}: ${explain(error)}${doubt}`);
     });
     pressed.disabled = false;

@@ -27,10 +27,14 @@ export function duration(time) {
 }
 
 /** @type {(count: number) => string} */
-export const cpus = (count) => `${Number(count.toFixed(2)).toLocaleString("en")} CPUs`;
+export const cpus = (count) =>
+  count > 0 && count < 0.01
+    ? "under 0.01 CPUs"
+    : `${Number(count.toFixed(2)).toLocaleString("en")} CPUs`;
 
 /** @type {(amounts: Amounts) => string} */
-export const amounts = (amounts) => `${cpus(amounts.cpus)}, ${bytes(amounts.memory_bytes)}`;
+export const amounts = (amounts) =>
+  `${cpus(amounts.cpus)} and ${amounts.memory_bytes ? `${bytes(amounts.memory_bytes)} of` : "no"} memory`;
 
 /** @type {(some: number, all: number) => string} */
 export const outOf = (some, all) => `${some.toLocaleString("en")} of ${all.toLocaleString("en")}`;

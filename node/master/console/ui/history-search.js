@@ -24,7 +24,7 @@ export async function searchHistory(path, signal, filters, draw) {
   const after = setting("after");
   /** @type {Page<T>} */
   const page = await getAtLeast(path, signal, { ...filters, ...query, after }, 1);
-  const heading = meaning && element("p", "long faint", `Only those ${meaning}.`);
+  const heading = meaning && element("p", "long faint", `Searching ${meaning}.`);
   return [card("", heading, draw(page.items, Boolean(meaning || after))), pageLinks(page)];
 }
 
@@ -52,9 +52,9 @@ async function readSearch(typed, signal) {
   };
   const period = [...new Set([first, last].map((it) => it?.toLocaleDateString("sv")))].join(" to ");
   const parts = [
-    query.hosts && `on ${query.hosts}`,
-    period && `of ${period}`,
-    query.search && `with the words “${query.search}”`,
+    query.hosts && `on the hosts ${query.hosts}`,
+    period && `in the period ${period}`,
+    query.search && `for the words “${query.search}”`,
   ];
   return { query, meaning: parts.filter(Boolean).join(", ") };
 }

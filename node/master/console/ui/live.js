@@ -55,7 +55,7 @@ export function live(signal, everyMs, draw) {
     } catch (error) {
       if (own.aborted) return;
       if (isFinal(error)) {
-        place.replaceChildren(card("", element("span", "long bad", error.message)));
+        place.replaceChildren(card("", element("span", "long bad", explain(error))));
         stale.delete(place);
       } else {
         stale.set(place, { cause: explain(error), drawnAt });

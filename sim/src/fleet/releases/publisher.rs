@@ -86,7 +86,7 @@ impl Publisher {
             self.moves_made += 1;
             return None;
         }
-        Some(TagArtifact { caller, reference, tag: "prod".into() }.into())
+        Some(TagArtifact { caller, reference, tag: "prod".into(), from: None }.into())
     }
 
     fn go_on_putting(

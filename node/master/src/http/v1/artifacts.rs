@@ -179,9 +179,9 @@ pub(crate) async fn tag(
     context: Shared,
     Extension(caller): Authenticated,
     Path(reference): Path<String>,
-    JsonBody(TagRequest { tag }): JsonBody<TagRequest>,
+    JsonBody(TagRequest { tag, from }): JsonBody<TagRequest>,
 ) -> Answer<ArtifactInfo> {
-    context.answer(TagArtifact { caller, reference, tag }).await
+    context.answer(TagArtifact { caller, reference, tag, from }).await
 }
 
 pub(crate) async fn sharing(

@@ -130,6 +130,7 @@ pub(crate) async fn show(context: Shared, Path(id): Path<JobId>) -> Answer<JobIn
     }
     if job.summary.is_none() {
         job.running = live.running;
+        job.out_of_contact = live.out_of_contact;
         job.waiting = live.waiting;
         job.waiting_for = live.waiting_for;
         job.progress = live.progress;
@@ -250,6 +251,7 @@ fn describe(job: JobRecord) -> JobInfo {
         retried_by: job.retried_by.into_iter().chain(job.resumed_by).collect(),
         rejection: job.stop.filter(|it| it.code == Some(Reason::Rejected)).map(|it| it.error),
         running: None,
+        out_of_contact: None,
         waiting: None,
         waiting_for: Vec::new(),
         left_out: None,
