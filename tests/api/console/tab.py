@@ -34,8 +34,8 @@ def start_flow(text):
 
 
 def wait_for_file(name):
-    """A shell command that ends once the fleet's folder has this file."""
-    return f"until [ -e {Path(name).absolute()} ]; do sleep 0.1; done"
+    """A shell command that ends once the fleet's folder has this file, or is gone."""
+    return f"until [ -e {Path(name).absolute()} -o ! -e {Path.cwd()} ]; do sleep 0.1; done"
 
 
 @contextmanager
