@@ -56,7 +56,9 @@ def keep_the_readers_place(tab):
     box.evaluate("(it) => { it.scrollTop = 300 }")
     box.evaluate("({ firstChild: text }) => getSelection().setBaseAndExtent(text, 0, text, 5)")
     Path("2").touch()
-    expect(box).to_contain_text("50000")
+    # Whether the first cut already holds the box depends on how the output is split on its way.
+    expect(tab.page.locator("pre.held").or_(box.filter(has_text="50000"))).to_be_visible()
+    expect(box).to_contain_text("201")
     Path("3").touch()
     expect(tab.page.locator("pre.held")).to_be_visible()
     assert box.evaluate("(it) => [it.scrollTop, `${getSelection()}`]") == [300, "1\n2\n3"]

@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind};
 use covey_chunking::EntryId;
 
 use super::notices::Notices;
+use super::remove::is_gone;
 use super::{DIFFERS, Destination, EXISTS, KEEPS_MASK, OTHER_OWNER, PASSES_RIGHTS, PLANTED};
 use crate::cursor::Cursor;
 use crate::os::{self, CAPABILITIES, Folder, Owner, Stat, Type, acl};
@@ -66,8 +67,8 @@ impl Destination {
         if !self.is(id, EXISTS) || self.is(id, PLANTED) || self.archive.is_some() {
             return Ok(None);
         }
-        let (folder, name) = dest.locate(id)?;
-        let read = || {
+        let read = |dest: &mut Cursor| {
+            let (folder, name) = dest.locate(id)?;
             let keys = os::attribute_names(folder, name)?;
             let inherits = id == 0 || self.is(self.manifest().entry(id).parent, PASSES_RIGHTS);
             if keys.is_empty() && !inherits && !self.is(id, OTHER_OWNER) {
@@ -76,9 +77,14 @@ impl Destination {
             let stat = folder.stat(name)?.ok_or(ErrorKind::NotFound)?;
             OldRights::read(folder, name, stat, keys).map(Some)
         };
-        match read() {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            read => read,
+        let found = match read(dest) {
+            // A host that shares the file system may have swapped the folder that the cursor has open.
+            Err(error) if is_gone(&error) => read(&mut self.at_dest()),
+            found => found,
+        };
+        match found {
+            Err(error) if is_gone(&error) => Ok(None),
+            found => found,
         }
     }
 
