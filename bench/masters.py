@@ -144,15 +144,17 @@ def mixed_workloads(lab: Lab, fleet: Fleet) -> Callable[[], dict[str, float]]:
     versions = count(1)
 
     def publish(version: int) -> float:
-        put = timed([fleet.command("artifact", "put", f"app:{version}", lab.payload)])
+        put = timed([fleet.command("artifact", "put", "--quiet", f"app:{version}", lab.payload)])
         return put + timed([fleet.command("artifact", "tag", f"app:{version}", "prod")])
 
     def one_round() -> dict[str, float]:
         version = next(versions)
         seconds = {
             "release": publish(version) + timed([fleet.command("sync", "wait", "app")]),
-            "update": timed([fleet.command("deploy", service, "--param", f"version={version}")]),
-            "batch": timed([fleet.command("deploy", batch, "--restart")]),
+            "update": timed(
+                [fleet.command("deploy", "--json", service, "--param", f"version={version}")]
+            ),
+            "batch": timed([fleet.command("deploy", "--json", batch, "--restart")]),
         }
         run(*fleet.command("artifact", "remove", f"app:{version - 1}"))
         return seconds
@@ -205,6 +207,8 @@ def soak(_: int) -> list[Figure]:
             samples["leader's disk, MB"][minute].append(disk_mb(fleet.data / "master"))
             rounds += 1
         total = rounds * len(jobs) + json.loads(read_line(clients))["jobs"]
+        # Tasks would outlive the fleet.
+        run(*fleet.command("workload", "stop", "app"))
 
     lasts = {name: show_fives(name, minutes)[-1] for name, minutes in beside.items()}
     figures = [
