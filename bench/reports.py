@@ -80,10 +80,10 @@ def search(runs: int) -> list[Figure]:
         paths = [
             "status",
             "topology",
-            "hosts?limit=100",
-            "hosts?limit=100&search=99999",
-            "hosts?limit=100&hosts=*7",
-            "hosts?limit=100&where=cpus%3E0",
+            "hosts?limit=100&sort=host",
+            "hosts?limit=100&sort=host&search=99999",
+            "hosts?limit=100&sort=host&hosts=*7",
+            "hosts?limit=100&sort=host&where=cpus%3E0",
         ]
         api = f"https://{lab.address('master')}:7441/v1"
         asks = {it: partial(timed, [lab.on("source", *curl, f"{api}/{it}")]) for it in paths}
