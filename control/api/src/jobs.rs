@@ -147,7 +147,7 @@ pub struct JobInfo {
     pub running: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub waiting: Option<String>,
-    /// Those of the running hosts that are offline, as one set. They become `lost` unless they return in time. Lists leave it out.
+    /// The hosts that have started the job and are now offline, as one set. They become `lost` unless they return in time. Lists leave it out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub out_of_contact: Option<String>,
     /// Why hosts have yet to start, or are not getting on. Lists leave it out.

@@ -147,7 +147,7 @@ pub struct LiveJob {
     pub waiting_for: Vec<Waiting>,
     pub progress: Option<TransferProgress>,
     pub input: InputState,
-    /// Those of the running hosts that are offline.
+    /// The hosts that have started the job and are now offline, as a set.
     pub out_of_contact: Option<String>,
     /// The name of the pause that it is in.
     pub pause: Option<String>,

@@ -15,7 +15,6 @@ use crate::api::{Caller, FollowStart, JobUpdate, LiveJob, OpenInput};
 use crate::config::Statement;
 use crate::context::Context;
 use crate::error::ApiError;
-
 use crate::hosts::{Routes, Selector, Viewer};
 use crate::jobs::{Job, closed_input};
 use crate::pauses;

@@ -7,7 +7,7 @@ use covey_types::Timestamp;
 use super::catalog::Catalog;
 use crate::store::WorkloadId;
 
-/// Of a user's batches that would be removed by themselves, only this many are kept.
+/// Each user keeps at most this many ended batches that have a `keep_for`. Older ones are removed early.
 const ENDED_BATCHES_KEPT: usize = 1000;
 
 pub(super) fn expired_batches(catalog: &Catalog, now: Timestamp) -> Vec<WorkloadId> {

@@ -1,6 +1,6 @@
 // What is kept of one host's stdout or stderr: its start, its end, and a checksum of all of it.
 
-import { plain } from "../ui/format.js";
+import { gapMarker, plain } from "../ui/format.js";
 
 export class Excerpt {
   /** How many bytes of the stream have been read, or are known to be missing. */
@@ -40,7 +40,7 @@ export class Excerpt {
     if (offset + bytes <= this.offset) return;
     this.offset = offset + bytes;
     this.hasGap = true;
-    this.#append(`\n[${bytes} bytes are missing: ${reason}]\n`);
+    this.#append(gapMarker({ bytes, reason }));
   }
 
   /** Equal for two streams that had the same bytes. */

@@ -3,7 +3,7 @@
 import { setting } from "../address.js";
 import { button } from "../ui/controls.js";
 import { bar, element, faint, keyed, long, outputBox, state } from "../ui/dom.js";
-import { bytes, hostCount } from "../ui/format.js";
+import { bytes, gapMarker, hostCount } from "../ui/format.js";
 import { byName, expand, fold, shorten } from "../ui/host-sets.js";
 import { bytesOf, eventsOfHost } from "./watcher.js";
 
@@ -138,9 +138,7 @@ async function download(part, host, stream, signal) {
   const parts = [];
   for await (const events of eventsOfHost(part, host, signal)) {
     const own = events.flatMap((it) => ("stream" in it && it.stream === stream ? [it] : []));
-    const pieces = own.map((it) =>
-      it.event === "cut" ? `\n[${it.bytes} bytes are missing: ${it.reason}]\n` : bytesOf(it),
-    );
+    const pieces = own.map((it) => (it.event === "cut" ? gapMarker(it) : bytesOf(it)));
     parts.push(new Blob(pieces));
   }
   const href = URL.createObjectURL(new Blob(parts, { type: "application/octet-stream" }));

@@ -4,7 +4,7 @@ import { setting } from "../address.js";
 import { get } from "../api.js";
 import { choice, searchBox } from "../ui/controls.js";
 import { bar, card, element, linkTo, long, state } from "../ui/dom.js";
-import { bytes } from "../ui/format.js";
+import { bytes, pairs } from "../ui/format.js";
 import { live } from "../ui/live.js";
 import { chosenOrder, pageLinks, table } from "../ui/tables.js";
 
@@ -40,12 +40,7 @@ const COLUMNS = {
   System: (it) => [it.facts.distro, it.facts.arch].join(" "),
   Load: (it) => it.facts.load,
   "Disk free": (it) => it.facts.disk_free_mb && bytes(Number(it.facts.disk_free_mb) * 1e6),
-  Labels: (it) =>
-    long(
-      Object.entries(it.labels)
-        .map((pair) => pair.join("="))
-        .join(" "),
-    ),
+  Labels: (it) => long(pairs(it.labels)),
 };
 
 /** @type {View} */

@@ -16,7 +16,7 @@ import {
   progress,
   state,
 } from "../ui/dom.js";
-import { amounts, hostCount, moment, outOf, tally } from "../ui/format.js";
+import { amounts, hostCount, moment, outOf, pairs, tally } from "../ui/format.js";
 import { live } from "../ui/live.js";
 import { listTable, readList, table } from "../ui/tables.js";
 import { batchProgress } from "./batches.js";
@@ -35,10 +35,7 @@ export const INSTANCE_COLUMNS = {
   State: (it) => state(it.state !== "running" ? it.state : it.healthy ? "healthy" : "not healthy"),
   Version: (it) => it.version,
   Restarts: (it) => it.restarts,
-  Ports: (it) =>
-    Object.entries(it.ports)
-      .map((pair) => pair.join("="))
-      .join(" "),
+  Ports: (it) => pairs(it.ports),
   Cause: (it) => long(it.error),
 };
 

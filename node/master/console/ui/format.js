@@ -61,3 +61,14 @@ export const tally = (counts) =>
   Object.entries(counts)
     .flatMap(([status, count]) => (count ? [`${count.toLocaleString("en")} ${status}`] : []))
     .join(", ");
+
+/** Like `role=web rack=7`.
+ * @type {(values: Record<string, string | number>) => string} */
+export const pairs = (values) =>
+  Object.entries(values)
+    .map((pair) => pair.join("="))
+    .join(" ");
+
+/** Stands in a host's output for bytes that the master could not give.
+ * @type {(gap: {bytes: number, reason: string}) => string} */
+export const gapMarker = (gap) => `\n[${gap.bytes} bytes are missing: ${gap.reason}]\n`;
