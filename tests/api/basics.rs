@@ -110,7 +110,7 @@ fn garbage_and_silence_are_hung_up_on_and_harm_nothing() {
     fleet.write_source(1);
     fleet.push(&[]).wait().exits(0);
     for mut stranger in strangers {
-        stranger.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+        stranger.set_read_timeout(Some(PATIENCE)).unwrap();
         let end = stranger.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
         assert_ne!(end, Err(std::io::ErrorKind::WouldBlock), "the connection was kept");
     }

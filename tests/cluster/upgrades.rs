@@ -5,16 +5,6 @@ use std::process::Command;
 
 use crate::support::*;
 
-/// Writes this covey without its symbols, which runs the same and has another hash.
-fn write_new(fleet: &Fleet, name: &str) {
-    let stripped = Command::new("strip")
-        .arg(env!("CARGO_BIN_EXE_covey"))
-        .arg("-o")
-        .arg(fleet.path(name))
-        .status();
-    assert!(stripped.unwrap().success());
-}
-
 /// A program that says it is a later covey, and does this as an agent.
 fn write_broken(fleet: &Fleet, name: &str, statement: &str) {
     write_stand_in(fleet, name, "9.0.0", statement);
@@ -48,7 +38,7 @@ fn agents_restart_in_waves_with_relays_last_and_their_tasks_go_on() {
     for host in 1..=2 {
         _ = fleet.written(host, "begun");
     }
-    write_new(&fleet, "new");
+    write_stripped_covey(&fleet.path("new"));
     let upgrade = |fleet: &Fleet| restarts(fleet.run(&["upgrade", "-a", "--json", "new"]).exits(0));
     let ended = upgrade(&fleet);
     let results = ended.json().into_iter().filter(|it| it["event"] == "result");
@@ -182,7 +172,7 @@ fn a_signed_program_that_is_not_newer_needs_the_policys_leave() {
     assert_says(&older.error_of("h1"), "the older 0.0.1; going back needs downgrade = true");
 
     // Among builds of one version, the signature's time decides.
-    write_new(&fleet, "new");
+    write_stripped_covey(&fleet.path("new"));
     assert_says(&upgrade(&fleet, 1000).error_of("h1"), "with no later signature");
     assert_eq!(upgrade(&fleet, soon).statuses(), "h1 ok");
     write_stand_in(&fleet, "new", env!("CARGO_PKG_VERSION"), "return 7");

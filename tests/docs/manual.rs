@@ -17,7 +17,9 @@ fn follow(page: &str) {
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
     let mut copy = Command::new("cp");
     copy.arg("-r").args(["examples", "tests/docs/manual.sh"].map(in_repository));
-    assert!(copy.arg(covey(&[]).get_program()).arg(folder.path()).status().unwrap().success());
+    assert!(copy.arg(folder.path()).status().unwrap().success());
+    write_stripped_covey(&folder.path().join("covey"));
+
     write("first.toml", blocks_of(&page, "toml").first().map_or("", String::as_str));
     write("commands", &commands_of(&page));
     let Some(machine) = Machine::alone(folder.path(), "laptop", "echo up; exec sleep infinity")

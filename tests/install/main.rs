@@ -162,9 +162,7 @@ fn check_limits_in_virtual_machine(kernel_argument: &str) {
     }
     let folder = tempfile::tempdir().unwrap();
     fs::copy(in_repository("tests/install/cgroups.sh"), folder.path().join("test")).unwrap();
-    let mut strip = Command::new("strip");
-    strip.arg(covey(&[]).get_program()).arg("-o").arg(folder.path().join("covey"));
-    Process::spawn(&mut strip).wait().exits(0);
+    write_stripped_covey(&folder.path().join("covey"));
     let mut machine = Command::new(in_repository("tests/install/virtual_machine.sh"));
     let ended = machine.arg(kernel).arg(folder.path()).arg(kernel_argument).output().unwrap();
     let said = [ended.stdout, ended.stderr].concat();

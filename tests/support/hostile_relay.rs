@@ -3,7 +3,6 @@
 
 use std::fs;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use bytes::Bytes;
 use covey_base::frame;
@@ -194,7 +193,7 @@ impl HostileRelay {
     /// The next message that it has kept from its host.
     #[track_caller]
     pub(crate) fn intercept(&self) -> Down {
-        self.held.recv_timeout(Duration::from_secs(60)).unwrap()
+        self.held.recv_timeout(super::PATIENCE).unwrap()
     }
 
     pub(crate) fn tell_host(&self, message: Down) {

@@ -28,12 +28,17 @@ pub(crate) use self::folders::{describe_folder, make_folder, paths_in};
 pub(crate) use self::machine::Machine;
 pub(crate) use self::mount::Mount;
 pub(crate) use self::network::Network;
-pub(crate) use self::process::{Ended, Process, clean_command, covey};
+pub(crate) use self::process::{Ended, Process, clean_command, covey, write_stripped_covey};
 pub(crate) use self::ssh::SSHD;
 
 pub(crate) const MIB: usize = 1 << 20;
 
-/// Polls until `check` gives something. The limit only keeps a failure from hanging.
+/// How long a test waits for anything. It only keeps a failure from hanging, so it is far above what the
+/// slowest script takes while other tests fill the cores.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
+
+/// Polls until `check` gives something.
+
 #[track_caller]
 pub(crate) fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
@@ -41,7 +46,7 @@ pub(crate) fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T
         if let Some(value) = check() {
             return value;
         }
-        assert!(began.elapsed() < Duration::from_secs(90), "gave up waiting for {what}");
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use data_encoding::BASE64;
@@ -14,6 +15,12 @@ use super::{assert_says, wait_for};
 /// The binary under test.
 pub(crate) fn covey(args: &[&str]) -> Command {
     clean_command(&[&[env!("CARGO_BIN_EXE_covey")], args].concat())
+}
+
+/// Copies covey without its symbols. The copy runs the same, has another hash, and is under half the size.
+pub(crate) fn write_stripped_covey(path: &Path) {
+    let mut strip = Command::new("strip");
+    Process::spawn(strip.arg(env!("CARGO_BIN_EXE_covey")).arg("-o").arg(path)).wait().exits(0);
 }
 
 /// A command that inherits no variable from this environment.
