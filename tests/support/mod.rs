@@ -38,7 +38,6 @@ pub(crate) const MIB: usize = 1 << 20;
 pub(crate) const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Polls until `check` gives something.
-
 #[track_caller]
 pub(crate) fn wait_for<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();

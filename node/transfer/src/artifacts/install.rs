@@ -18,7 +18,7 @@ use super::put::hash_and_sign;
 use super::reader::ArtifactReader;
 use super::store::ArtifactStore;
 use super::subset::Subset;
-use crate::destination::{Destination, DestinationOptions, HistoryEntry};
+use crate::destination::{Destination, DestinationOptions, HistoryEntry, LocalScan};
 use crate::error::TransferError;
 use crate::rate_limit::JobRate;
 use crate::receive::{Committed, FileTarget, Inbox, Target};
@@ -226,9 +226,9 @@ impl Install {
         pieces: &mut Pieces,
     ) -> anyhow::Result<()> {
         let is_stopped = || self.is_stopped();
-        let payload = &destination.payload;
+        let payload = destination.payload();
         let mut is_there = vec![false; payload.descriptor().piece_count as usize];
-        let mut scan = destination.local_scan(book);
+        let mut scan = LocalScan::new(destination, book);
         for piece in payload.data_pieces().filter(|&piece| destination.may_have(piece)) {
             pieces.wait_for_hash(piece, &is_stopped)?;
             is_there[piece as usize] = scan.scan(piece, &is_stopped)?;

@@ -1,15 +1,17 @@
 //! Makes pieces out of an older file's bytes, wherever in it they are. Each is verified like any other.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU32};
+use std::sync::{Arc, RwLock};
 
 use covey_chunking::{Anchors, Chunker, EntryId, PieceIndex, Recipe, Segment};
 
 use super::old_file::{INDEX_BLOCK_BYTES, OldFile};
-use super::{BASIS, Destination, EXISTS};
-use crate::cursor::Cursor;
+use super::plan::Plan;
+use super::state::{BASIS, EXISTS};
 
 /// A smaller piece is fetched whole: its recipe would cost a round trip to save a packet or two.
 const MIN_RECIPE_BYTES: u64 = 8 << 10;
@@ -17,32 +19,37 @@ const MIN_RECIPE_BYTES: u64 = 8 << 10;
 const MAX_FRUITLESS: u32 = 32;
 const PROBE_EVERY: u32 = 8;
 
-/// The destination, and the basis if there is one.
-pub(super) type OldVersions<'a> = (Cursor<'a>, Option<Cursor<'a>>);
+/// What one transfer has learned of where its pieces' bytes are in older files.
+#[derive(Default)]
+pub(super) struct Delta {
+    anchors: RwLock<HashMap<EntryId, Arc<Anchors>>>,
+    recipes: RecipeHistory,
+}
 
-impl Destination {
-    pub(crate) fn wants_recipe(&self, piece: PieceIndex) -> bool {
-        if self.is_dry_run() {
-            return !self.write_options.diff;
+impl Delta {
+    pub(super) fn wants_recipe(&self, plan: &Plan, piece: PieceIndex) -> bool {
+        if plan.is_dry_run() {
+            return !plan.write_options.diff;
         }
         let old_version =
-            self.payload.segments(piece).into_iter().filter(|it| self.is(it.entry, EXISTS | BASIS));
+            plan.payload.segments(piece).into_iter().filter(|it| plan.is(it.entry, EXISTS | BASIS));
         self.recipes.is_worth_asking(piece, old_version.map(|segment| segment.length as u64).sum())
     }
 
     /// Fills what it can of a piece, and gives the ranges that are still missing.
-    pub(crate) fn rebuild(
+    pub(super) fn rebuild(
         &self,
+        plan: &Plan,
         piece: PieceIndex,
         recipe: &Recipe,
         bytes: &mut [u8],
     ) -> Vec<(u32, u32)> {
-        let mut old_versions = self.old_versions();
+        let mut old_versions = plan.old_versions();
         let mut filled = Vec::new();
-        for segment @ Segment { entry, offset, .. } in self.payload.segments(piece) {
-            let Some(file) = self.old_version(entry, &mut old_versions) else { continue };
-            let mut old = self.old_file(entry, &file);
-            let is_large = self.payload.is_large(entry);
+        for segment @ Segment { entry, offset, .. } in plan.payload.segments(piece) {
+            let Some(file) = plan.old_version(entry, &mut old_versions) else { continue };
+            let mut old = old_file(plan, entry, &file);
+            let is_large = plan.payload.is_large(entry);
             let mut shift = if is_large { self.recipes.shift.load(Relaxed) } else { 0 };
             let mut rebuild = |anchors: Option<&Anchors>, old: &mut OldFile| {
                 recipe.rebuild(bytes, segment.within(), offset, anchors, &mut shift, |to, from| {
@@ -53,7 +60,7 @@ impl Destination {
             let mut found = rebuild(anchors.as_deref(), &mut old);
             let is_whole = found.iter().map(Range::len).sum::<usize>() == segment.length;
             if !is_large && !is_whole && old.size_bytes <= INDEX_BLOCK_BYTES {
-                found = rebuild(Some(&self.index(entry, &file, &|| false)), &mut old);
+                found = rebuild(Some(&index(plan, entry, &file, &|| false)), &mut old);
             }
             if is_large {
                 self.recipes.shift.store(shift, Relaxed);
@@ -64,30 +71,37 @@ impl Destination {
         Recipe::missing(bytes.len(), &filled)
     }
 
-    pub(super) fn old_versions(&self) -> OldVersions<'_> {
-        (
-            self.at_dest(),
-            self.location.basis.as_ref().map(|root_entry| Cursor::new(root_entry, self.manifest())),
-        )
+    pub(super) fn is_indexed(&self, id: EntryId) -> bool {
+        self.anchors.read().expect("no holder panics").contains_key(&id)
     }
 
-    pub(super) fn old_version(&self, id: EntryId, (dest, basis): &mut OldVersions) -> Option<File> {
-        match basis {
-            Some(basis) if self.is(id, BASIS) => basis.read(id).ok(),
-            _ => self.is(id, EXISTS).then(|| dest.read(id).ok())?,
-        }
+    /// Reads an entry's older version, so that recipes find its chunks wherever they have moved.
+    pub(super) fn add_index(
+        &self,
+        plan: &Plan,
+        id: EntryId,
+        old: &File,
+        is_stopped: &dyn Fn() -> bool,
+    ) {
+        let anchors = Arc::new(index(plan, id, old, is_stopped));
+        self.anchors.write().expect("no holder panics").insert(id, anchors);
     }
+}
 
-    pub(super) fn index(&self, id: EntryId, file: &File, is_stopped: &dyn Fn() -> bool) -> Anchors {
-        let descriptor = self.payload.descriptor();
-        let chunker = Chunker::for_pieces_of(descriptor.listing.piece_bytes());
-        let total_bytes = if self.payload.is_large(id) { descriptor.data_bytes } else { 0 };
-        self.old_file(id, file).index(chunker, total_bytes, is_stopped)
-    }
+pub(super) fn index(
+    plan: &Plan,
+    id: EntryId,
+    file: &File,
+    is_stopped: &dyn Fn() -> bool,
+) -> Anchors {
+    let descriptor = plan.payload.descriptor();
+    let chunker = Chunker::for_pieces_of(descriptor.listing.piece_bytes());
+    let total_bytes = if plan.payload.is_large(id) { descriptor.data_bytes } else { 0 };
+    old_file(plan, id, file).index(chunker, total_bytes, is_stopped)
+}
 
-    fn old_file<'a>(&self, id: EntryId, file: &'a File) -> OldFile<'a> {
-        OldFile::new(file, crate::is_huge(&self.payload, id))
-    }
+fn old_file<'a>(plan: &Plan, id: EntryId, file: &'a File) -> OldFile<'a> {
+    OldFile::new(file, crate::is_huge(&plan.payload, id))
 }
 
 /// How recipes have fared in one transfer.

@@ -8,7 +8,8 @@ use covey_chunking::{EntryId, Kind};
 use covey_swarm::HashBook;
 use similar::TextDiff;
 
-use super::{DIFFERS, Destination, EXISTS};
+use super::Destination;
+use super::state::{DIFFERS, EXISTS};
 
 /// A larger file, on either side, gets no diff.
 pub(super) const MAX_DIFF_BYTES: u64 = 1 << 20;
@@ -36,63 +37,66 @@ impl NoDiff {
     }
 }
 
-impl Destination {
-    /// A diff, or why there is none, for each file that would be created or get other bytes.
-    pub(super) fn diffs(&self, book: &HashBook) -> BTreeMap<EntryId, Result<String, NoDiff>> {
-        let manifest = self.manifest();
-        let differs = |&id: &EntryId| {
-            matches!(manifest.entry(id).kind, Kind::File { .. })
-                && self.changes(id)
-                && (!self.is(id, EXISTS) || self.is(id, DIFFERS))
-        };
-        let start = |id| match manifest.size(id) {
-            0..=MAX_DIFF_BYTES => (id, Ok(Vec::new())),
-            _ => (id, Err(NoDiff::TooLarge)),
-        };
-        let mut contents = BTreeMap::from_iter(manifest.ids().filter(differs).map(start));
-        self.collect_contents(&mut contents, book);
+/// A diff, or why there is none, for each file that would be created or get other bytes.
+pub(super) fn diffs(
+    destination: &Destination,
+    book: &HashBook,
+) -> BTreeMap<EntryId, Result<String, NoDiff>> {
+    let plan = &destination.plan;
+    let manifest = plan.manifest();
+    let differs = |&id: &EntryId| {
+        matches!(manifest.entry(id).kind, Kind::File { .. })
+            && plan.changes(id)
+            && (!plan.is(id, EXISTS) || plan.is(id, DIFFERS))
+    };
+    let start = |id| match manifest.size(id) {
+        0..=MAX_DIFF_BYTES => (id, Ok(Vec::new())),
+        _ => (id, Err(NoDiff::TooLarge)),
+    };
+    let mut contents = BTreeMap::from_iter(manifest.ids().filter(differs).map(start));
+    collect_contents(destination, &mut contents, book);
 
-        let mut dest = self.at_dest();
-        let mut diff = |id, new: Vec<u8>| {
-            // A file with a hole has zeros in it.
-            if new.len() as u64 != manifest.size(id) {
-                return Err(NoDiff::NotText);
+    let mut dest = plan.at_dest();
+    let mut diff = |id, new: Vec<u8>| {
+        // A file with a hole has zeros in it.
+        if new.len() as u64 != manifest.size(id) {
+            return Err(NoDiff::NotText);
+        }
+        let mut old = Vec::new();
+        if plan.is(id, EXISTS) {
+            let read =
+                dest.read(id).and_then(|it| it.take(MAX_DIFF_BYTES + 1).read_to_end(&mut old));
+            if read.map_err(|_| NoDiff::Unreadable)? as u64 > MAX_DIFF_BYTES {
+                return Err(NoDiff::TooLarge);
             }
-            let mut old = Vec::new();
-            if self.is(id, EXISTS) {
-                let read =
-                    dest.read(id).and_then(|it| it.take(MAX_DIFF_BYTES + 1).read_to_end(&mut old));
-                if read.map_err(|_| NoDiff::Unreadable)? as u64 > MAX_DIFF_BYTES {
-                    return Err(NoDiff::TooLarge);
-                }
-            }
-            let old = self.is(id, EXISTS).then_some(&old[..]);
-            unified(&self.change_path(id), old, &new).ok_or(NoDiff::NotText)
-        };
-        contents.into_iter().map(|(id, new)| (id, new.and_then(|new| diff(id, new)))).collect()
-    }
+        }
+        let old = plan.is(id, EXISTS).then_some(&old[..]);
+        unified(&plan.change_path(id), old, &new).ok_or(NoDiff::NotText)
+    };
+    contents.into_iter().map(|(id, new)| (id, new.and_then(|new| diff(id, new)))).collect()
+}
 
-    /// Fills in the source's bytes: from the pieces that were fetched, and from the host's own where those are the same.
-    fn collect_contents(
-        &self,
-        contents: &mut BTreeMap<EntryId, Result<Vec<u8>, NoDiff>>,
-        book: &HashBook,
-    ) {
-        let mut bytes = Vec::new();
-        for piece in self.payload.data_pieces() {
-            let mut segments = self.payload.segments(piece);
-            segments.retain(|it| contents.get(&it.entry).is_some_and(Result::is_ok));
-            if segments.is_empty() {
-                continue;
-            }
-            bytes.resize(self.payload.length(piece), 0);
-            let is_here = self.read(piece, &mut bytes).is_ok()
-                && book.hash(piece) == Some(self.payload.hash(piece, &bytes));
-            for segment in segments {
-                match contents.get_mut(&segment.entry) {
-                    Some(Ok(content)) if is_here => content.extend(&bytes[segment.within()]),
-                    _ => _ = contents.insert(segment.entry, Err(NoDiff::NotFetched)),
-                }
+/// Fills in the source's bytes: from the pieces that were fetched, and from the host's own where those are the same.
+fn collect_contents(
+    destination: &Destination,
+    contents: &mut BTreeMap<EntryId, Result<Vec<u8>, NoDiff>>,
+    book: &HashBook,
+) {
+    let plan = &destination.plan;
+    let mut bytes = Vec::new();
+    for piece in plan.payload.data_pieces() {
+        let mut segments = plan.payload.segments(piece);
+        segments.retain(|it| contents.get(&it.entry).is_some_and(Result::is_ok));
+        if segments.is_empty() {
+            continue;
+        }
+        bytes.resize(plan.payload.length(piece), 0);
+        let is_here = destination.read(piece, &mut bytes).is_ok()
+            && book.hash(piece) == Some(plan.payload.hash(piece, &bytes));
+        for segment in segments {
+            match contents.get_mut(&segment.entry) {
+                Some(Ok(content)) if is_here => content.extend(&bytes[segment.within()]),
+                _ => _ = contents.insert(segment.entry, Err(NoDiff::NotFetched)),
             }
         }
     }

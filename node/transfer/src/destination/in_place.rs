@@ -3,11 +3,14 @@
 use std::fs::File;
 use std::io::{self, ErrorKind};
 
-use covey_chunking::{EntryId, Kind};
+use covey_chunking::EntryId;
 
+use super::metadata::finish_file;
 use super::notices::Notices;
 use super::old_file::read_at;
-use super::{DIFFERS, Destination, EXISTS, PLANTED, SHARES_INODE};
+use super::permissions::has_capabilities;
+use super::plan::Plan;
+use super::state::DIFFERS;
 use crate::cursor::Cursor;
 use crate::os::{self, Folder, Owner, Stat, Type};
 
@@ -15,59 +18,46 @@ use crate::os::{self, Folder, Owner, Stat, Type};
 const BLOCK_BYTES: u64 = 64 << 10;
 const OWNER_MAY_WRITE: u16 = 0o200;
 
-impl Destination {
-    /// A planted file is replaced all the same, since whoever planted it could read what was written into it.
-    pub(super) fn is_in_place(&self, id: EntryId) -> bool {
-        self.write_options.in_place
-            && matches!(self.manifest().entry(id).kind, Kind::File { .. })
-            && self.is(id, EXISTS)
-            && !self.is(id, PLANTED | SHARES_INODE)
+pub(super) fn write_in_place(
+    plan: &Plan,
+    id: EntryId,
+    staged: &File,
+    dest: &mut Cursor,
+    notices: &mut Notices,
+) -> io::Result<()> {
+    if plan.is(id, DIFFERS) && plan.archive.is_none() && has_capabilities(id, dest) {
+        notices.add("dropped the capabilities of", &plan.notice_path(id), "");
     }
-
-    pub(super) fn write_in_place(
-        &self,
-        id: EntryId,
-        staged: &File,
-        dest: &mut Cursor,
-        notices: &mut Notices,
-    ) -> io::Result<()> {
-        if self.is(id, DIFFERS) && self.archive.is_none() && self.has_capabilities(id, dest) {
-            notices.add("dropped the capabilities of", &self.notice_path(id), "");
-        }
-        let (folder, name) = dest.locate(id)?;
-        let file = open_to_write(folder, name)?;
-        let old = Stat::of(&file)?;
-        if old.kind != Type::File {
-            return Err(io::Error::other("it is no longer a regular file"));
-        }
-        let size_bytes = self.manifest().size(id);
-        // A disk that is too small must show that before the first byte changes.
-        if size_bytes > old.size_bytes && self.manifest().extents(id).is_none() {
-            os::reserve(&file, size_bytes).inspect_err(|_| _ = file.set_len(old.size_bytes))?;
-        }
-        // The new bytes must not be under a right that only the old ones had, nor a mix of both be set-id.
-        let narrowed = old.meta.mode & self.meta_for(id, &file)?.mode & 0o777;
-        let is_own = [0, old.uid].contains(&self.user.uid);
-        if narrowed != old.meta.mode && is_own {
-            os::set_mode(&file, narrowed)?;
-        }
-        let present = folder.read(name).ok();
-        let copied = file
-            .set_len(size_bytes)
-            .and_then(|()| copy_differing(staged, present, &file, size_bytes));
-        copied.and_then(|()| os::sync(&file)).map_err(|error| {
-            io::Error::other(format!(
-                "{error}; it may now be part old and part new, so push it again"
-            ))
-        })?;
-        if is_own || self.wanted().owner_of(id) != Owner::default() {
-            self.finish_file(id, &file, (folder, name))?;
-        } else {
-            notices.add("could not set the mode and time of", &self.notice_path(id), "");
-        }
-        os::sync(&file)?;
-        os::close(file)
+    let (folder, name) = dest.locate(id)?;
+    let file = open_to_write(folder, name)?;
+    let old = Stat::of(&file)?;
+    if old.kind != Type::File {
+        return Err(io::Error::other("it is no longer a regular file"));
     }
+    let size_bytes = plan.manifest().size(id);
+    // A disk that is too small must show that before the first byte changes.
+    if size_bytes > old.size_bytes && plan.manifest().extents(id).is_none() {
+        os::reserve(&file, size_bytes).inspect_err(|_| _ = file.set_len(old.size_bytes))?;
+    }
+    // The new bytes must not be under a right that only the old ones had, nor a mix of both be set-id.
+    let narrowed = old.meta.mode & plan.meta_for(id, &file)?.mode & 0o777;
+    let is_own = [0, old.uid].contains(&plan.user.uid);
+    if narrowed != old.meta.mode && is_own {
+        os::set_mode(&file, narrowed)?;
+    }
+    let present = folder.read(name).ok();
+    let copied =
+        file.set_len(size_bytes).and_then(|()| copy_differing(staged, present, &file, size_bytes));
+    copied.and_then(|()| os::sync(&file)).map_err(|error| {
+        io::Error::other(format!("{error}; it may now be part old and part new, so push it again"))
+    })?;
+    if is_own || plan.wanted().owner_of(id) != Owner::default() {
+        finish_file(plan, id, &file, (folder, name))?;
+    } else {
+        notices.add("could not set the mode and time of", &plan.notice_path(id), "");
+    }
+    os::sync(&file)?;
+    os::close(file)
 }
 
 /// A user's own file may be read-only, as an earlier push has left it.

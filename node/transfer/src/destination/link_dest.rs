@@ -7,7 +7,8 @@ use anyhow::{Context, ensure};
 use covey_chunking::{EntryId, Kind};
 
 use super::location::{expand, expand_near};
-use super::{BASIS, Destination, EXISTS, KEEPABLE, LINKS, SAME_SIZE};
+use super::plan::Plan;
+use super::state::{BASIS, EXISTS, KEEPABLE, LINKS, SAME_SIZE};
 use crate::cursor::{Cursor, RootEntry, is_staging};
 use crate::os::{Folder, Stat, Type};
 use crate::run_as::UserPaths;
@@ -49,54 +50,51 @@ pub(super) fn find_snapshot(
     Ok(Some(RootEntry::new(folder, b".")))
 }
 
-impl Destination {
-    /// Marks each file that the destination lacks, and that the snapshot has with the right size, time and rights.
-    /// The scan then compares its bytes, as it does those of any file that may stay.
-    pub(super) fn find_linkable(&self) -> anyhow::Result<()> {
-        let (Some(glob), Some(snapshot)) = (&self.write_options.link_dest, &self.location.basis)
-        else {
-            return Ok(());
-        };
-        ensure!(
-            Stat::of(snapshot.folder.file())?.id.0 == self.staging.device(),
-            "cannot link {} to the newest folder like {glob}: they are on different file systems; give --basis to reuse its bytes",
-            self.display_path(0)
-        );
-        let manifest = self.manifest();
-        let mut ahead = StatAhead::new(snapshot, manifest);
-        let mut cursor = Cursor::new(snapshot, manifest);
-        let mut further_names = HashMap::<EntryId, u64>::new();
-        for id in manifest.ids() {
-            if let Kind::HardLink { to } = manifest.entry(id).kind {
-                *further_names.entry(to).or_default() += 1;
-            }
+/// Marks each file that the destination lacks, and that the snapshot has with the right size, time and rights.
+/// The scan then compares its bytes, as it does those of any file that may stay.
+pub(super) fn find_linkable(plan: &Plan) -> anyhow::Result<()> {
+    let (Some(glob), Some(snapshot)) = (&plan.write_options.link_dest, &plan.location.basis) else {
+        return Ok(());
+    };
+    ensure!(
+        Stat::of(snapshot.folder.file())?.id.0 == plan.device,
+        "cannot link {} to the newest folder like {glob}: they are on different file systems; give --basis to reuse its bytes",
+        plan.display_path(0)
+    );
+    let manifest = plan.manifest();
+    let mut ahead = StatAhead::new(snapshot, manifest);
+    let mut cursor = Cursor::new(snapshot, manifest);
+    let mut further_names = HashMap::<EntryId, u64>::new();
+    for id in manifest.ids() {
+        if let Kind::HardLink { to } = manifest.entry(id).kind {
+            *further_names.entry(to).or_default() += 1;
         }
-        // Two files that were one at the snapshot's time must not become one again.
-        let mut claimed = HashSet::new();
-        for id in manifest.ids().filter(|&id| !self.is(id, EXISTS)) {
-            if let Ok(Some(old)) = ahead.stat(id)
-                && self.can_link(id, &old, &mut cursor)
-                && old.links + further_names.get(&id).unwrap_or(&0) < MAX_LINKS
-                && claimed.insert(old.id)
-            {
-                self.mark_old(id, old);
-                self.set(id, BASIS | LINKS | SAME_SIZE | KEEPABLE);
-            }
-        }
-        Ok(())
     }
+    // Two files that were one at the snapshot's time must not become one again.
+    let mut claimed = HashSet::new();
+    for id in manifest.ids().filter(|&id| !plan.is(id, EXISTS)) {
+        if let Ok(Some(old)) = ahead.stat(id)
+            && can_link(plan, id, &old, &mut cursor)
+            && old.links + further_names.get(&id).unwrap_or(&0) < MAX_LINKS
+            && claimed.insert(old.id)
+        {
+            plan.marks.note_old(id, old);
+            plan.set(id, BASIS | LINKS | SAME_SIZE | KEEPABLE);
+        }
+    }
+    Ok(())
+}
 
-    /// A link shares everything with the snapshot's file, so nothing of that may need changing.
-    pub(super) fn can_link(&self, id: EntryId, old: &Stat, snapshot: &mut Cursor) -> bool {
-        let owner = self.wanted().owner_of(id);
-        self.manifest().entry(id).kind == Kind::File { size_bytes: old.size_bytes }
-            && old.kind == Type::File
-            && old.meta == self.wanted().meta(id)
-            && [0, old.uid].contains(&self.user.uid)
-            && owner.uid.unwrap_or(self.user.uid) == old.uid
-            && owner.gid.is_none_or(|gid| gid == old.gid)
-            && self.wanted().has_archived_attributes(id, snapshot)
-            && (self.manifest().extents(id).is_none()
-                || snapshot.read(id).is_ok_and(|it| self.has_holes_of(id, &it)))
-    }
+/// A link shares everything with the snapshot's file, so nothing of that may need changing.
+pub(super) fn can_link(plan: &Plan, id: EntryId, old: &Stat, snapshot: &mut Cursor) -> bool {
+    let owner = plan.wanted().owner_of(id);
+    plan.manifest().entry(id).kind == Kind::File { size_bytes: old.size_bytes }
+        && old.kind == Type::File
+        && old.meta == plan.wanted().meta(id)
+        && [0, old.uid].contains(&plan.user.uid)
+        && owner.uid.unwrap_or(plan.user.uid) == old.uid
+        && owner.gid.is_none_or(|gid| gid == old.gid)
+        && plan.wanted().has_archived_attributes(id, snapshot)
+        && (plan.manifest().extents(id).is_none()
+            || snapshot.read(id).is_ok_and(|it| plan.has_holes_of(id, &it)))
 }

@@ -2,16 +2,18 @@
 //! any other.
 
 use std::fs::File;
-use std::sync::Arc;
 
 use anyhow::bail;
-use covey_chunking::{EntryId, PieceHash, PieceIndex, Segment, VerifiedPiece};
+use covey_chunking::{EntryId, PieceIndex, Segment, VerifiedPiece};
 use covey_swarm::HashBook;
 
-use super::delta::OldVersions;
+use super::Destination;
 use super::diff::MAX_DIFF_BYTES;
 use super::held::MAX_HELD_BYTES;
-use super::{BASIS, DIFFERS, Destination, EXISTS, KEEPABLE, PREFILLED, SAME_SIZE, STAGED};
+use super::pieces::open_old;
+use super::plan::{OldVersions, Plan};
+use super::prepare::stage_large;
+use super::state::{BASIS, DIFFERS, KEEPABLE, PREFILLED, SAME_SIZE, STAGED};
 use crate::hash_ahead::HashAhead;
 use crate::os;
 
@@ -34,37 +36,19 @@ pub(crate) struct LocalScan<'a> {
     fetched_bytes: usize,
 }
 
-impl Destination {
-    pub(crate) fn local_scan<'a>(&'a self, book: &'a HashBook) -> LocalScan<'a> {
-        LocalScan {
-            destination: self,
+impl<'a> LocalScan<'a> {
+    pub(crate) fn new(destination: &'a Destination, book: &'a HashBook) -> Self {
+        Self {
+            destination,
             book,
             bytes: Vec::new(),
-            ahead: HashAhead::new(&self.payload),
+            ahead: HashAhead::new(destination.payload()),
             misses: 0,
             is_past_last_edit: false,
             fetched_bytes: 0,
         }
     }
 
-    /// The hash that the index has for the bytes which are in a piece's place.
-    pub(crate) fn remembered(&self, piece: PieceIndex) -> Option<PieceHash> {
-        self.hash_index.remembered(piece)
-    }
-
-    /// Whether this host has anything that a piece might be made from. A dry run scans every piece,
-    /// so as to fetch none that it does not need.
-    pub(crate) fn may_have(&self, piece: PieceIndex) -> bool {
-        self.write_options.dry_run
-            || self
-                .payload
-                .segments(piece)
-                .iter()
-                .any(|it| self.is(it.entry, EXISTS | BASIS | PREFILLED))
-    }
-}
-
-impl LocalScan<'_> {
     /// Looks for a piece among the host's own bytes, and returns whether it has been stored. Its
     /// hash must be in the book.
     pub(crate) fn scan(
@@ -72,15 +56,15 @@ impl LocalScan<'_> {
         piece: PieceIndex,
         is_stopped: &dyn Fn() -> bool,
     ) -> anyhow::Result<bool> {
-        let destination = self.destination;
+        let (destination, plan) = (self.destination, &self.destination.plan);
         if self.take_remembered(piece) || self.is_in_place(piece) {
             self.misses = 0;
             return Ok(true);
         }
-        if destination.write_options.dry_run {
+        if plan.write_options.dry_run {
             return Ok(self.dry_run(piece));
         }
-        let Some(Segment { entry, offset, length, .. }) = destination.payload.range(piece) else {
+        let Some(Segment { entry, offset, length, .. }) = plan.payload.range(piece) else {
             return self.scan_pack(piece);
         };
         if self.reuse_anywhere(piece, entry)? {
@@ -88,21 +72,19 @@ impl LocalScan<'_> {
             return Ok(true);
         }
         self.misses += 1;
-        destination.set(entry, DIFFERS);
-        if !destination.is(entry, STAGED) {
+        plan.set(entry, DIFFERS);
+        if !plan.is(entry, STAGED) {
             self.stage_after_first_difference(piece, entry, is_stopped)?;
         }
-        let anchors = &destination.anchors;
-        if !anchors.read().expect("no holder panics").contains_key(&entry)
-            && let Some(old) = destination.old_version(entry, &mut destination.old_versions())
+        if !destination.delta.is_indexed(entry)
+            && let Some(old) = plan.old_version(entry, &mut plan.old_versions())
         {
             let old_size = os::Stat::of(&old).map_or(0, |stat| stat.size_bytes);
-            let is_resized = old_size != destination.manifest().size(entry);
+            let is_resized = old_size != plan.manifest().size(entry);
             let moved = self.misses >= if is_resized { 2 } else { MOVED_AFTER_PIECES };
             // A file that differs only from where the older one ends has merely been added to.
             if old_size <= CHEAP_INDEX_BYTES || (moved && offset + (length as u64) < old_size) {
-                let index = Arc::new(destination.index(entry, &old, is_stopped));
-                anchors.write().expect("no holder panics").insert(entry, index);
+                destination.delta.add_index(plan, entry, &old, is_stopped);
             }
         }
         Ok(false)
@@ -111,14 +93,13 @@ impl LocalScan<'_> {
     /// Whether the index shows that the piece is in its place, in files that need not be staged. If so,
     /// those files stay in the index.
     pub(crate) fn take_remembered(&self, piece: PieceIndex) -> bool {
-        let destination = self.destination;
-        let stays =
-            |it: &Segment| destination.write_options.dry_run || destination.may_stay(it.entry);
+        let (destination, plan) = (self.destination, &self.destination.plan);
+        let stays = |it: &Segment| plan.write_options.dry_run || plan.may_stay(it.entry);
         let is_there =
             destination.remembered(piece).is_some_and(|it| Some(it) == self.book.hash(piece))
-                && destination.payload.segments(piece).iter().all(stays);
+                && plan.payload.segments(piece).iter().all(stays);
         if is_there {
-            destination.hash_index.note_used(&destination.payload, piece);
+            destination.hash_index.note_used(&plan.payload, piece);
         }
         is_there
     }
@@ -126,40 +107,40 @@ impl LocalScan<'_> {
     /// Whether a large file that may stay has the piece in its place, by hashes that several threads
     /// take ahead of the scan.
     fn is_in_place(&mut self, piece: PieceIndex) -> bool {
-        let destination = self.destination;
-        let Some(Segment { entry, offset, .. }) = destination.payload.range(piece) else {
+        let (destination, plan) = (self.destination, &self.destination.plan);
+        let Some(Segment { entry, offset, .. }) = plan.payload.range(piece) else {
             return false;
         };
         // A file that differs mostly does so at its start, which then costs no reading ahead.
-        let is_candidate = match destination.is_dry_run() {
-            true => destination.may_match(entry),
-            false => destination.may_stay(entry),
+        let is_candidate = match plan.is_dry_run() {
+            true => plan.may_match(entry),
+            false => plan.may_stay(entry),
         };
         if offset == 0 || !is_candidate {
             return false;
         }
-        let open = || destination.open_old(entry, &mut destination.old_versions());
+        let open = || open_old(destination, entry, &mut plan.old_versions());
         self.ahead.hash(piece, open).is_some_and(|it| Some(it) == self.book.hash(piece))
     }
 
     /// Whether a dry run can do without the piece. It needs a pack that differs, since a pack's hash does not tell
     /// which of its files do, and with `--diff` any piece of a small file that differs.
     fn dry_run(&mut self, piece: PieceIndex) -> bool {
-        let destination = self.destination;
-        let entries = Vec::from_iter(destination.payload.segments(piece).iter().map(|it| it.entry));
-        let may_match = |&id: &EntryId| destination.may_match(id);
-        let mut old = destination.old_versions();
-        let open = |id| destination.tree_of_old(id, &mut old).read(id).ok();
+        let plan = &self.destination.plan;
+        let entries = Vec::from_iter(plan.payload.segments(piece).iter().map(|it| it.entry));
+        let may_match = |&id: &EntryId| plan.may_match(id);
+        let mut old = plan.old_versions();
+        let open = |id| plan.tree_of_old(id, &mut old).read(id).ok();
         if entries.iter().all(may_match) && self.load(piece, open).is_some() {
             return true;
         }
         if let [only] = entries[..] {
-            destination.set(only, DIFFERS);
+            plan.set(only, DIFFERS);
         }
-        let length = destination.payload.length(piece);
-        let is_for_diff = destination.write_options.diff
+        let length = plan.payload.length(piece);
+        let is_for_diff = plan.write_options.diff
             && self.fetched_bytes + length <= MAX_HELD_BYTES
-            && entries.iter().any(|&id| destination.manifest().size(id) <= MAX_DIFF_BYTES);
+            && entries.iter().any(|&id| plan.manifest().size(id) <= MAX_DIFF_BYTES);
         let is_needed = is_for_diff || entries.iter().any(may_match);
         self.fetched_bytes += if is_needed { length } else { 0 };
         !is_needed
@@ -184,11 +165,11 @@ impl LocalScan<'_> {
 
     /// After a file's last insertion or deletion, each byte is as far from the end as it was.
     fn reuse_from_end(&mut self, piece: PieceIndex, entry: EntryId) -> anyhow::Result<bool> {
-        let destination = self.destination;
-        let payload = &destination.payload;
+        let (destination, plan) = (self.destination, &self.destination.plan);
+        let payload = &plan.payload;
         let size = payload.manifest().size(entry);
         let mut find = || {
-            let old = destination.old_version(entry, &mut destination.old_versions())?;
+            let old = plan.old_version(entry, &mut plan.old_versions())?;
             let old_size = os::Stat::of(&old).ok()?.size_bytes;
             let segment = payload.range(piece).filter(|_| old_size != size)?;
             let offset = old_size.checked_sub(size - segment.offset)?;
@@ -197,7 +178,7 @@ impl LocalScan<'_> {
                 .ok()?;
             self.book.hash(piece)
         };
-        let hash = if destination.is(entry, STAGED) { find() } else { None };
+        let hash = if plan.is(entry, STAGED) { find() } else { None };
         match hash.and_then(|hash| payload.verify(piece, &self.bytes, &hash).ok()) {
             Some(verified) => destination.write(&verified).map(|()| true),
             None => Ok(false),
@@ -205,25 +186,25 @@ impl LocalScan<'_> {
     }
 
     fn reuse_range(&mut self, piece: PieceIndex, entry: EntryId) -> anyhow::Result<bool> {
-        let destination = self.destination;
-        let staged = || destination.in_staging()?.read(entry).ok();
-        if destination.is(entry, PREFILLED) && self.load(piece, |_| staged()).is_some() {
+        let (destination, plan) = (self.destination, &self.destination.plan);
+        let staged = || destination.staged_tree().in_staging()?.read(entry).ok();
+        if plan.is(entry, PREFILLED) && self.load(piece, |_| staged()).is_some() {
             // An earlier transfer's staging says nothing of whether the old file is right too.
             if destination.is_resumed()
-                && !destination.is(entry, DIFFERS)
-                && self.load(piece, |_| read_in_place(destination, entry)).is_none()
+                && !plan.is(entry, DIFFERS)
+                && self.load(piece, |_| read_in_place(plan, entry)).is_none()
             {
-                destination.set(entry, DIFFERS);
+                plan.set(entry, DIFFERS);
             }
             return Ok(true);
         }
-        let mut old_versions = destination.old_versions();
+        let mut old_versions = plan.old_versions();
         let Some(verified) =
             self.load(piece, |id| open_old_version(destination, id, &mut old_versions))
         else {
             return Ok(false);
         };
-        if destination.is(entry, STAGED) {
+        if plan.is(entry, STAGED) {
             destination.write(&verified)?;
         }
         Ok(true)
@@ -237,46 +218,40 @@ impl LocalScan<'_> {
         entry: EntryId,
         is_stopped: &dyn Fn() -> bool,
     ) -> anyhow::Result<()> {
-        let destination = self.destination;
-        destination.stage_large(entry)?;
-        let is_own = |&piece: &PieceIndex| {
-            destination.payload.range(piece).is_some_and(|it| it.entry == entry)
-        };
+        let (destination, plan) = (self.destination, &self.destination.plan);
+        stage_large(destination.staged_tree(), entry)?;
+        let is_own =
+            |&piece: &PieceIndex| plan.payload.range(piece).is_some_and(|it| it.entry == entry);
         let first = (0..piece).rev().take_while(is_own).last().unwrap_or(piece);
         for piece in (first..piece).take_while(|_| !is_stopped()) {
-            let staged = |_| destination.in_staging()?.read(entry).ok();
-            if !destination.is(entry, PREFILLED) || self.load(piece, staged).is_none() {
-                let verified = self.load(piece, |_| read_in_place(destination, entry));
+            let staged = |_| destination.staged_tree().in_staging()?.read(entry).ok();
+            if !plan.is(entry, PREFILLED) || self.load(piece, staged).is_none() {
+                let verified = self.load(piece, |_| read_in_place(plan, entry));
                 let Some(verified) = verified else {
                     destination.hash_index.forget();
-                    bail!(
-                        "{} changed while its bytes were being reused",
-                        destination.display_path(entry)
-                    )
+                    bail!("{} changed while its bytes were being reused", plan.display_path(entry))
                 };
                 destination.write(&verified)?;
             }
         }
-        destination.set(entry, STAGED);
+        plan.set(entry, STAGED);
         Ok(())
     }
 
     fn scan_pack(&mut self, piece: PieceIndex) -> anyhow::Result<bool> {
-        let destination = self.destination;
-        let entries = Vec::from_iter(destination.payload.segments(piece).iter().map(|it| it.entry));
-        if !entries.iter().all(|&id| destination.is(id, SAME_SIZE | BASIS | PREFILLED)) {
+        let (destination, plan) = (self.destination, &self.destination.plan);
+        let entries = Vec::from_iter(plan.payload.segments(piece).iter().map(|it| it.entry));
+        if !entries.iter().all(|&id| plan.is(id, SAME_SIZE | BASIS | PREFILLED)) {
             return Ok(false);
         }
-        let mut old_versions = destination.old_versions();
-        let mut staged = destination.in_staging();
+        let mut old_versions = plan.old_versions();
+        let mut staged = destination.staged_tree().in_staging();
         let open = |id| match &mut staged {
-            Some(staged) if destination.is(id, PREFILLED) => staged.read(id).ok(),
+            Some(staged) if plan.is(id, PREFILLED) => staged.read(id).ok(),
             _ => open_old_version(destination, id, &mut old_versions),
         };
         let Some(verified) = self.load(piece, open) else { return Ok(false) };
-        let all_stay = entries
-            .iter()
-            .all(|&id| destination.is(id, KEEPABLE) && !destination.is(id, PREFILLED));
+        let all_stay = entries.iter().all(|&id| plan.is(id, KEEPABLE) && !plan.is(id, PREFILLED));
         if !all_stay {
             destination.write(&verified)?;
         }
@@ -289,7 +264,7 @@ impl LocalScan<'_> {
         piece: PieceIndex,
         mut open: impl FnMut(EntryId) -> Option<File>,
     ) -> Option<VerifiedPiece<'_>> {
-        let payload = &self.destination.payload;
+        let payload = self.destination.payload();
         self.bytes.resize(payload.length(piece), 0);
         for segment in payload.segments(piece) {
             crate::read_segment(
@@ -304,8 +279,8 @@ impl LocalScan<'_> {
     }
 }
 
-fn read_in_place(destination: &Destination, id: EntryId) -> Option<File> {
-    destination.tree_of_old(id, &mut destination.old_versions()).read(id).ok()
+fn read_in_place(plan: &Plan, id: EntryId) -> Option<File> {
+    plan.tree_of_old(id, &mut plan.old_versions()).read(id).ok()
 }
 
 fn open_old_version(
@@ -313,9 +288,9 @@ fn open_old_version(
     id: EntryId,
     old_versions: &mut OldVersions,
 ) -> Option<File> {
-    if destination.is(id, SAME_SIZE) {
-        destination.open_old(id, old_versions)
+    if destination.plan.is(id, SAME_SIZE) {
+        open_old(destination, id, old_versions)
     } else {
-        destination.old_version(id, old_versions)
+        destination.plan.old_version(id, old_versions)
     }
 }

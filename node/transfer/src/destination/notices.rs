@@ -51,3 +51,21 @@ impl Notices {
         self.named.into_iter().chain(more).chain(self.warning).collect()
     }
 }
+
+/// Writes a byte that is not UTF-8 as DEST takes it, so that no two such names look alike.
+pub(super) fn spell_path(path: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in path.utf8_chunks() {
+        text += chunk.valid();
+        text.extend(chunk.invalid().iter().map(|byte| format!("{{byte:{byte:02X}}}")));
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn bytes_that_are_not_utf8_are_spelled_out() {
+        assert_eq!(super::spell_path(b"caf\xe9/caf\xc3\xa9"), "caf{byte:E9}/café");
+    }
+}

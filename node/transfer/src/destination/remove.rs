@@ -1,17 +1,14 @@
-//! Removes what a destination has and its source does not.
+//! Removes an entry and what is in it, or lists what would go.
 
-use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use anyhow::anyhow;
-use covey_chunking::{EntryId, Filter, Kind, Manifest};
+use covey_chunking::Manifest;
 
 use super::errors::stays_closed;
-use super::location::Location;
 use super::notices::Notices;
-use super::{BLOCKED, Destination, EXISTS, LEFT_OUT, VANISHED};
-use crate::cursor::{Cursor, fold_case, is_staging, join};
+use crate::cursor::join;
 use crate::os::{self, Folder, Type};
 
 /// Anyone may have made folders that nest deeper than a thread's stack allows.
@@ -42,37 +39,6 @@ pub(super) fn is_gone(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle)
 }
 
-/// Each name in a folder on disk, with the entry that has it in the manifest's folder, if any does.
-pub(super) fn pair_up(
-    manifest: &Manifest,
-    id: EntryId,
-    names: Vec<Vec<u8>>,
-) -> impl Iterator<Item = (Vec<u8>, Option<EntryId>)> {
-    let mut children = manifest.children(id).peekable();
-    names.into_iter().map(move |name| {
-        while children.next_if(|&child| *manifest.name(child) < *name).is_some() {}
-        let entry = children.next_if(|&child| *manifest.name(child) == *name);
-        (name, entry)
-    })
-}
-
-/// The names in a folder on disk that the manifest's folder lacks. Where the file system ignores case,
-/// a file that was sent as `a` may be listed as `A`, and is not one of them.
-fn extras(manifest: &Manifest, id: EntryId, folder: &Folder) -> io::Result<Vec<Vec<u8>>> {
-    let (sent, mut extras): (Vec<_>, Vec<_>) =
-        pair_up(manifest, id, folder.names()?).partition(|(_, entry)| entry.is_some());
-    if !extras.is_empty() {
-        let listed = HashSet::<_>::from_iter(sent.iter().filter_map(|(_, entry)| *entry));
-        let unlisted = manifest.children(id).filter(|child| !listed.contains(child));
-        let unlisted =
-            unlisted.map(|child| (fold_case(manifest.name(child)), manifest.name(child)));
-        let unlisted = HashMap::<_, _>::from_iter(unlisted);
-        let opens = |name: &&[u8]| folder.stat(name).is_ok_and(|it| it.is_some());
-        extras.retain(|(name, _)| !unlisted.get(&fold_case(name)).is_some_and(opens));
-    }
-    Ok(extras.into_iter().map(|(name, _)| name).collect())
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Removal {
     Delete,
@@ -89,19 +55,23 @@ pub(super) enum Report<'a> {
     Paths(&'a mut Vec<Vec<u8>>),
 }
 
-struct Remover<'a, 'b> {
+pub(super) struct Remover<'a, 'b> {
     /// Takes a path, and whether it is a folder's.
     spares: &'a dyn Fn(&[u8], bool) -> bool,
-    spares_folders: bool,
+    pub(super) spares_folders: bool,
     report: Report<'b>,
-    has_removed: bool,
+    pub(super) has_removed: bool,
     removal: Removal,
     /// For a dry run: fail where this user would not be allowed to remove an entry.
-    checks_access: bool,
+    pub(super) checks_access: bool,
 }
 
 impl<'a, 'b> Remover<'a, 'b> {
-    fn new(spares: &'a dyn Fn(&[u8], bool) -> bool, removal: Removal, report: Report<'b>) -> Self {
+    pub(super) fn new(
+        spares: &'a dyn Fn(&[u8], bool) -> bool,
+        removal: Removal,
+        report: Report<'b>,
+    ) -> Self {
         Self {
             spares,
             spares_folders: false,
@@ -114,7 +84,7 @@ impl<'a, 'b> Remover<'a, 'b> {
 
     /// Removes an entry. If it is gone, returns how many entries went, itself included. `path` is
     /// its folder's.
-    fn remove(
+    pub(super) fn remove(
         &mut self,
         folder: &Folder,
         name: &[u8],
@@ -201,7 +171,7 @@ impl<'a, 'b> Remover<'a, 'b> {
 
     /// Like [`Self::remove_with_retries`], with a notice, and an error that names the place. `path` is
     /// from `root`.
-    fn remove_and_report(
+    pub(super) fn remove_and_report(
         &mut self,
         folder: &Folder,
         name: &[u8],
@@ -224,108 +194,5 @@ impl<'a, 'b> Remover<'a, 'b> {
             _ => format!(" and the {} entries in it", count - 1),
         };
         notices.add("deleted", &join(folder, name), &remark);
-    }
-}
-
-impl Destination {
-    /// Whether the folder that has this entry's name holds nothing but what a sync's earlier versions have left.
-    pub(super) fn holds_only_stale(&self, id: EntryId, dest: &mut Cursor) -> io::Result<bool> {
-        let Some(stale) = self.stale.as_ref().filter(|_| id > 0) else { return Ok(false) };
-        let manifest = self.manifest();
-        let (own_path, mut parent) = (manifest.path(id), manifest.path(manifest.entry(id).parent));
-        let spares = |path: &[u8], _| path != own_path && !stale.contains(path);
-        let (folder, name) = dest.locate(id)?;
-        let mut remover = Remover::new(&spares, Removal::ListOnly, Report::Nothing);
-        Ok(remover.remove(folder, name, &mut parent, 0)?.is_some())
-    }
-
-    /// Removes a sync's earlier versions of one file, which had other names in DEST. Returns whether there were any.
-    pub(super) fn remove_stale_files(&self, notices: &mut Notices) -> anyhow::Result<bool> {
-        let Location { root_entry, parent_path, is_file_name, .. } = &self.location;
-        let mut remover =
-            Remover::new(&|_, is_folder| is_folder, Removal::Delete, Report::Notices(notices));
-        if self.manifest().is_one_file() && !is_file_name {
-            for name in self.stale.iter().flatten().filter(|name| !name.contains(&b'/')) {
-                remover.remove_and_report(&root_entry.folder, name, parent_path, Vec::new())?;
-            }
-        }
-        Ok(remover.has_removed)
-    }
-
-    /// Names what must go because an entry of another kind takes its name.
-    pub(super) fn name_blockers(&self, report: Report) -> anyhow::Result<()> {
-        let manifest = self.manifest();
-        let mut dest = self.at_dest();
-        let mut remover = Remover::new(&|_, _| false, Removal::ListOnly, report);
-        for id in manifest.ids().filter(|&id| self.is(id, BLOCKED) && !self.is(id, LEFT_OUT)) {
-            let (folder, name) = dest.locate(id).map_err(|error| self.cannot_write(id, error))?;
-            let parent = manifest.path(manifest.entry(id).parent);
-            remover.remove_and_report(folder, name, &self.location.path, parent)?;
-        }
-        Ok(())
-    }
-
-    /// Removes the entries that the source lacks, except those that `filter` leaves out. Returns
-    /// whether there were any.
-    pub(super) fn remove_extras(
-        &self,
-        filter: &Filter,
-        removal: Removal,
-        report: Report,
-    ) -> anyhow::Result<bool> {
-        // With no filter, an extra folder goes whole, with any staging in it: an earlier job has been
-        // superseded there, and a later one starts over.
-        let spares = |path: &[u8], is_folder| {
-            !filter.takes(path, is_folder)
-                || self.stale.as_ref().is_some_and(|only| !only.contains(path))
-                || (!filter.is_empty()
-                    && path.rsplit(|&byte| byte == b'/').next().is_some_and(is_staging))
-        };
-        let mut remover = Remover {
-            spares: &spares,
-            spares_folders: filter.picks_files(),
-            report,
-            has_removed: false,
-            removal,
-            // An atomic switch succeeds even if the old folder cannot be removed afterwards.
-            checks_access: self.is_dry_run()
-                && !self.write_options.verify
-                && !self.write_options.atomic,
-        };
-        let manifest = self.manifest();
-        let mut dest = self.at_dest();
-        let is_old_folder = |&id: &EntryId| {
-            self.wanted().is_sent(id)
-                && self.is(id, EXISTS)
-                && matches!(manifest.entry(id).kind, Kind::Folder { .. })
-        };
-        for id in manifest.ids().filter(is_old_folder) {
-            let failed = |error| anyhow!("cannot delete from {}: {error}", self.display_path(id));
-            let listed =
-                dest.enter(id).and_then(|folder| Ok((extras(manifest, id, folder)?, folder)));
-            let (extras, folder) = match listed {
-                // A host that shares the file system has switched first, and is removing the old folder.
-                Err(error) if is_gone(&error) && self.write_options.atomic => continue,
-                listed => listed.map_err(failed)?,
-            };
-            let vanished = manifest.children(id).filter(|&child| self.is(child, VANISHED));
-            let vanished = vanished.map(|child| manifest.name(child).to_vec());
-            for name in extras.into_iter().chain(vanished) {
-                if is_staging(&name) {
-                    continue;
-                }
-                let mode = if removal == Removal::Delete { folder.unlock() } else { None };
-                let removed = remover.remove_and_report(
-                    folder,
-                    &name,
-                    &self.location.path,
-                    manifest.path(id),
-                );
-                mode.map_or(Ok(()), |mode| folder.set_own_mode(mode))
-                    .map_err(failed)
-                    .and(removed)?;
-            }
-        }
-        Ok(remover.has_removed)
     }
 }

@@ -58,6 +58,8 @@ pub(super) struct Staging {
     /// Present while the staging is this transfer's.
     hold: Mutex<Option<Hold>>,
     announce: Box<dyn Fn(PathBuf) + Send + Sync>,
+    /// Held while a folder is being made and prepared.
+    pub(super) making_folder: Mutex<()>,
 }
 
 struct Hold {
@@ -132,6 +134,7 @@ impl Staging {
             commit_lock_name: name_for(&blake3::derive_key(COMMIT_LOCK, &location)),
             kind,
             made: OnceLock::new(),
+            making_folder: Mutex::default(),
             adopted: false.into(),
             hold: Mutex::new(None),
             announce,

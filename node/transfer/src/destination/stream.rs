@@ -16,11 +16,14 @@ use covey_chunking::{
 use covey_report::Outcome;
 use covey_swarm::HashBook;
 
+use super::commit::commit;
+use super::compare::compare;
 use super::delta::RecipeHistory;
+use super::errors::{cannot_stage, cannot_write};
 use super::old_file::{self, OldFile, have_same_bytes};
-use super::{
-    COMPARED, DIFFERS, Destination, DestinationOptions, EXISTS, PLANTED, SAME_SIZE, STAGED,
-};
+use super::plan::Plan;
+use super::state::{COMPARED, DIFFERS, EXISTS, PLANTED, SAME_SIZE, STAGED};
+use super::{Destination, DestinationOptions};
 use crate::error::TransferError;
 use crate::os::{self, Folder, Stat};
 use crate::trailer::Trailer;
@@ -66,10 +69,11 @@ impl StreamFile {
         let open = |mut staged: crate::cursor::Cursor| {
             Ok((staged.open_file(0, Folder::write)?, staged.read(0)?))
         };
-        let (file, reader) = destination.ensure_staging().and_then(open).map_err(|error| {
-            destination.close(false);
-            destination.cannot_write(0, error)
-        })?;
+        let (file, reader) =
+            destination.staged_tree().ensure_staging().and_then(open).map_err(|error| {
+                destination.close(false);
+                cannot_write(destination.staged_tree(), 0, error)
+            })?;
         let writer = Some(Writer { file, size_bytes: 0 }).into();
         Ok(Self { destination: destination.into(), writer, reader })
     }
@@ -77,8 +81,8 @@ impl StreamFile {
     /// Reads the match of `--basis`, or else the file that is to be replaced, if there is one.
     pub(crate) fn index_basis(&self, is_stopped: &dyn Fn() -> bool) -> Option<StreamBasis> {
         let destination = self.destination();
-        let (mut dest, basis) = destination.old_versions();
-        let replaced = || destination.is(0, EXISTS).then(|| dest.read(0).ok())?;
+        let (mut dest, basis) = destination.plan.old_versions();
+        let replaced = || destination.plan.is(0, EXISTS).then(|| dest.read(0).ok())?;
         let file = basis.and_then(|mut basis| basis.read(0).ok()).or_else(replaced)?;
         let size_bytes = Stat::of(&file).ok()?.size_bytes;
         let chunker = Chunker::for_pieces_of(StreamLayout::PIECE_BYTES);
@@ -104,7 +108,7 @@ impl StreamFile {
             drop(guard);
             destination.write_behind.wrote(file, offset, length)
         };
-        write().map_err(|error| destination.cannot_stage(0, error))
+        write().map_err(|error| cannot_stage(destination.staged_tree(), 0, error))
     }
 
     pub(crate) fn read(&self, bytes: &mut [u8], offset: u64) -> anyhow::Result<()> {
@@ -123,15 +127,14 @@ impl StreamFile {
         let mut destination = self.destination.write().expect("no holder panics");
         ensure!(
             size_bytes > 0
-                || !destination.write_options.is_from_stdin
-                || !destination.has_old_bytes(),
+                || !destination.plan.write_options.is_from_stdin
+                || !has_old_bytes(&destination.plan,),
             "stdin was empty, as after a command that has failed, so {} stays as it is",
-            destination.display_path(0)
+            destination.plan.display_path(0)
         );
-        destination
-            .take_size(writer, &self.reader, size_bytes)
-            .map_err(|error| destination.cannot_stage(0, error))?;
-        destination.commit(&Trailer { blake3: Some(hash.0.into()), ..Trailer::default() }, book)
+        take_size(&mut destination.plan, writer, &self.reader, size_bytes)
+            .map_err(|error| cannot_stage(destination.staged_tree(), 0, error))?;
+        commit(&destination, &Trailer { blake3: Some(hash.0.into()), ..Trailer::default() }, book)
     }
 
     pub(crate) fn check_not_superseded(&self) -> Result<(), TransferError> {
@@ -157,29 +160,27 @@ impl Writer {
     }
 }
 
-impl Destination {
-    fn has_old_bytes(&self) -> bool {
-        self.at_dest().stat(0).is_ok_and(|old| old.is_some_and(|it| it.size_bytes > 0))
-    }
+fn has_old_bytes(plan: &Plan) -> bool {
+    plan.at_dest().stat(0).is_ok_and(|old| old.is_some_and(|it| it.size_bytes > 0))
+}
 
-    /// Puts the stream that is in staging in place of the manifest's empty file. It keeps the mode of a file that it replaces.
-    fn take_size(&mut self, writer: Writer, staged: &File, size_bytes: u64) -> io::Result<()> {
-        writer.check_untouched()?;
-        let old = self.at_dest().stat(0)?;
-        let state = self.compare(0, old, &mut self.at_dest())?;
-        let replaced = old.filter(|_| state & EXISTS != 0 && state & PLANTED == 0);
-        self.payload =
-            payload_of(size_bytes, replaced.map_or(NEW_FILE_MODE, |it| it.meta.mode & 0o777));
-        self.clear(0, COMPARED | DIFFERS);
-        self.set(0, self.compare(0, old, &mut self.at_dest())? | STAGED);
-        if self.is(0, SAME_SIZE)
-            && !self.at_dest().read(0).is_ok_and(|old| have_same_bytes([&old, staged], size_bytes))
-        {
-            self.set(0, DIFFERS);
-        }
-        self.mark_unfinished(0, &writer.file)?;
-        os::close(writer.file)
+/// Puts the stream that is in staging in place of the manifest's empty file. It keeps the mode of a file that it replaces.
+fn take_size(plan: &mut Plan, writer: Writer, staged: &File, size_bytes: u64) -> io::Result<()> {
+    writer.check_untouched()?;
+    let old = plan.at_dest().stat(0)?;
+    let state = compare(plan, 0, old, &mut plan.at_dest())?;
+    let replaced = old.filter(|_| state & EXISTS != 0 && state & PLANTED == 0);
+    plan.payload =
+        payload_of(size_bytes, replaced.map_or(NEW_FILE_MODE, |it| it.meta.mode & 0o777));
+    plan.clear(0, COMPARED | DIFFERS);
+    plan.set(0, compare(plan, 0, old, &mut plan.at_dest())? | STAGED);
+    if plan.is(0, SAME_SIZE)
+        && !plan.at_dest().read(0).is_ok_and(|old| have_same_bytes([&old, staged], size_bytes))
+    {
+        plan.set(0, DIFFERS);
     }
+    plan.marks.note_unfinished(0, &writer.file)?;
+    os::close(writer.file)
 }
 
 impl StreamBasis {

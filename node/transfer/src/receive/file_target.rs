@@ -9,7 +9,7 @@ use covey_swarm::HashBook;
 
 use super::scan_thread::{Scan, ScanEvent};
 use super::target::{Committed, Target};
-use crate::destination::Destination;
+use crate::destination::{Destination, LocalScan, commit, compare_recipe, dry_run};
 use crate::error::TransferError;
 use crate::piece_cache::PieceSource;
 use crate::trailer::Trailer;
@@ -36,7 +36,7 @@ impl Target for FileTarget {
         bytes: &'a [u8],
         expected: &PieceHash,
     ) -> Result<VerifiedPiece<'a>, BadPiece> {
-        self.destination.payload.verify(piece, bytes, expected)
+        self.destination.payload().verify(piece, bytes, expected)
     }
 
     fn write(&self, piece: &VerifiedPiece) -> anyhow::Result<()> {
@@ -46,8 +46,8 @@ impl Target for FileTarget {
     /// Looks for each piece among the host's own bytes.
     fn scan(&self, scan: &Scan) -> anyhow::Result<()> {
         let Self { destination, book } = self;
-        let pieces = destination.payload.data_pieces();
-        let mut local_scan = destination.local_scan(book);
+        let pieces = destination.payload().data_pieces();
+        let mut local_scan = LocalScan::new(destination, book);
         let mut wanted = pieces.clone().filter(|&piece| destination.may_have(piece)).peekable();
         if wanted.peek().is_some() {
             scan.emit(ScanEvent::NeedsHashes);
@@ -83,12 +83,12 @@ impl Target for FileTarget {
 
     fn commit(&self) -> anyhow::Result<Committed> {
         let Self { destination, book } = self;
-        let trailer = Trailer::check(book, &destination.payload)?;
+        let trailer = Trailer::check(book, destination.payload())?;
         if destination.is_dry_run() {
-            let (outcome, stdout) = destination.dry_run(&trailer, book)?;
+            let (outcome, stdout) = dry_run(destination, &trailer, book)?;
             return Ok(Committed { outcome, stdout });
         }
-        destination.commit(&trailer, book).map(Committed::from)
+        commit(destination, &trailer, book).map(Committed::from)
     }
 
     fn wants_recipe(&self, piece: PieceIndex) -> bool {
@@ -100,7 +100,7 @@ impl Target for FileTarget {
     }
 
     fn compare(&self, piece: PieceIndex, recipe: &Recipe) -> bool {
-        self.destination.compare_recipe(piece, recipe)
+        compare_recipe(&self.destination, piece, recipe)
     }
 
     fn can_serve(&self, piece: PieceIndex) -> bool {
@@ -108,7 +108,7 @@ impl Target for FileTarget {
     }
 
     fn time_for_trailer(&self) -> Duration {
-        Trailer::time_allowed(self.destination.payload.manifest())
+        Trailer::time_allowed(self.destination.payload().manifest())
     }
 
     fn is_resumed(&self) -> bool {
@@ -126,11 +126,11 @@ impl Target for FileTarget {
 
 impl PieceSource for FileTarget {
     fn length(&self, piece: PieceIndex) -> usize {
-        self.destination.payload.length(piece)
+        self.destination.payload().length(piece)
     }
 
     fn segments(&self, piece: PieceIndex) -> Vec<Segment> {
-        self.destination.payload.segments(piece)
+        self.destination.payload().segments(piece)
     }
 
     fn read(&self, piece: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
