@@ -120,7 +120,7 @@ impl Connection {
 
     /// The router of a host that has a link and serves as a relay.
     pub(crate) fn relay_router(&self) -> Option<&Router> {
-        self.link.as_ref().map(|link| &*link.router).filter(|router| router.is_relay())
+        self.link.as_ref().map(|link| &*link.router).filter(|router| router.borders.is_relay())
     }
 }
 

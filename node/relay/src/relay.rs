@@ -82,9 +82,9 @@ impl Relay {
             });
         });
         if let Some((router, calls)) = &mut self.router {
-            router.set_relay(relay_config.is_some());
+            router.borders.set_relay(relay_config.is_some());
             let rates = relay_config.iter().flat_map(|relay_config| &relay_config.rates);
-            router.set_rates(rates.map(|&(host, rate)| (host.0, rate)));
+            router.borders.rates.set(rates.map(|&(host, rate)| (host.0, rate)));
             calls.set(relay_config.map_or_else(Vec::new, |relay_config| relay_config.children));
         }
     }

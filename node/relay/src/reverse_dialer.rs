@@ -44,7 +44,7 @@ async fn call(router: Arc<Router>, Child { name, host, addresses, border }: Chil
     let (mut backoff, mut last_error) = (Backoff::new(Backoff::FOR_RELAYS), String::new());
     loop {
         // The child closes a border whose rules have changed.
-        let dialled = match node.and_then(|node| router.border(node)) {
+        let dialled = match node.and_then(|node| router.borders.with(node)) {
             Some(open) => Ok(open),
             None => first_to_answer(&addresses, |address| router.dial_border(address, how)).await,
         };

@@ -85,7 +85,8 @@ impl AgentMetrics {
         let period = now - std::mem::replace(&mut self.load_reported_at, now);
         let busy = usage.thread_time.saturating_sub(self.thread_time);
         self.thread_time = usage.thread_time;
-        let sent = router.take_sent_bytes().into_iter().filter(|&(_, bytes)| bytes > 0);
+        let sent =
+            router.borders.rates.take_sent_bytes().into_iter().filter(|&(_, bytes)| bytes > 0);
         RelayLoad {
             over_ms: period.as_millis() as u64,
             busy_ms: busy.as_millis() as u64,

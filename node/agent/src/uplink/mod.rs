@@ -139,7 +139,7 @@ impl UplinkTask {
         let mut backoff = self.backoff();
         let mut last_error = String::new();
         let mut next = None;
-        let mut borders = self.finder.router.watch_borders();
+        let mut borders = self.finder.router.borders.watch_parents();
         while !self.events.is_closed() {
             borders.mark_unchanged();
             let began = Instant::now();
@@ -158,7 +158,7 @@ impl UplinkTask {
                     let name = found.route.name.clone();
                     let ended = self.run_link(found).await;
                     self.relay.detach();
-                    self.finder.router.set_upstream(None);
+                    self.finder.router.forwarder.set_upstream(None);
                     _ = self.events.send(UplinkEvent::Disconnected).await;
                     if began.elapsed() > STEADY_AFTER {
                         backoff = self.backoff();
@@ -217,7 +217,7 @@ impl UplinkTask {
             uplink_digest: config.map_or(0, |config| config.digest),
         };
         _ = self.events.send(UplinkEvent::Connected(uplink, info)).await;
-        self.finder.router.set_upstream(Some(route.way.clone()));
+        self.finder.router.forwarder.set_upstream(Some(route.way.clone()));
 
         let outgoing = Outgoing { urgent: urgent.1, relayed: Some(relayed.1), bulk: Some(bulk.1) };
         let (sender, mut messages) = mpsc::channel(64);
@@ -339,7 +339,7 @@ impl UplinkTask {
         } else if old.border.is_some() && old.border != config.border {
             // The borders to its parents are closed, and then opened again by the new rules.
             let is_upward = |it: &Border| old.upstreams.iter().any(|up| up.host.0 == it.node());
-            for border in self.finder.router.borders().into_iter().filter(is_upward) {
+            for border in self.finder.router.borders.all().into_iter().filter(is_upward) {
                 border.close();
             }
         }

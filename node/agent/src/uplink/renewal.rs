@@ -81,7 +81,7 @@ impl Renewer {
                 _ = self.renewals.send(renewal).await;
             }
             // A host that is still cut off may suspect its certificate again at once, so it keeps backing off.
-            if self.finder.router.upstream().is_some() {
+            if self.finder.router.forwarder.upstream().is_some() {
                 backoff = Backoff::new(Backoff::FOR_HOSTS);
             }
             sleep(backoff.wait()).await;
@@ -102,7 +102,7 @@ impl Renewer {
                 () = sleep(left.min(LOOK_EVERY)) => if left <= LOOK_EVERY {
                     return Some(());
                 },
-                () = identity.suspected_stale() => if router.upstream().is_none() {
+                () = identity.suspected_stale() => if router.forwarder.upstream().is_none() {
                     return Some(());
                 },
                 asked = self.asked.changed() => break asked.ok()?,
@@ -120,16 +120,17 @@ impl Renewer {
         // A parent does not dial again while its border is open, whatever the certificates on it.
         let border = || {
             router
-                .borders()
+                .borders
+                .all()
                 .into_iter()
                 .rfind(Border::is_to_parent)
                 .filter(|_| is_dialled)
                 .map(UpstreamRoute::Border)
         };
-        let link = match router.upstream().or_else(border) {
-            Some(way) => router.dial_to_renew(&way).await?,
+        let link = match router.forwarder.upstream().or_else(border) {
+            Some(way) => router.certificates.dial_to_renew(&way).await?,
             None if is_dialled => {
-                let dialled = timeout(CALL_TIMEOUT, router.renew_when_dialled());
+                let dialled = timeout(CALL_TIMEOUT, router.certificates.renew_when_dialled());
                 tokio::select! {
                     dialled = dialled => dialled.context("no parent relay has dialled in")??,
                     Ok(link) = self.dial(&config) => link,

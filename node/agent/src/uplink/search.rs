@@ -160,7 +160,7 @@ impl UpstreamFinder {
             upstream.addresses.iter().filter(|it| !given.clone().any(|given| given == *it));
         let addresses = Vec::from_iter(given.clone().chain(others).cloned());
         let node = Some(upstream.host.0);
-        let found = match (&config.border, self.router.border(upstream.host.0)) {
+        let found = match (&config.border, self.router.borders.with(upstream.host.0)) {
             (None, _) => self.dial(config, &addresses, node, None).await,
             (Some(_), Some(border)) => self.dial_across(config, border).await,
             (Some(rules), None) if rules.dial == Dial::Down => bail!("it has not dialled in"),
@@ -181,7 +181,7 @@ impl UpstreamFinder {
     }
 
     async fn find_any(&self, config: &UplinkConfig) -> anyhow::Result<Found> {
-        for border in self.router.borders().into_iter().rev().filter(Border::is_to_parent) {
+        for border in self.router.borders.all().into_iter().rev().filter(Border::is_to_parent) {
             if let Ok(found) = self.dial_across(config, border).await {
                 return Ok(found);
             }

@@ -2,20 +2,22 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
-use covey_pki::{ANY_MASTER, Node};
+use covey_pki::{ANY_MASTER, Identity, Node};
 use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_util::io::InspectReader;
 
-use super::Router;
+use super::rates::Rates;
 use crate::border::{BorderAddress, BorderEnd};
-use crate::preamble::{Answer, Preamble};
+
 use crate::socket::Socket;
-use crate::{Border, DialError, Link, Protocol, carriers, os, quic};
+use crate::{Border, DialError, Link, PreAuthLimiter, Protocol, carriers, os, quic};
 
 const MAX_BORDERS: usize = 4096;
 /// An agent that is no relay is dialled only by those who are about to make it one.
@@ -49,36 +51,75 @@ pub struct BorderDial<'a> {
     pub node: Option<Node>,
 }
 
-impl Router {
-    /// The newest border with that relay or master.
-    pub fn border(&self, node: Node) -> Option<Border> {
-        self.state().borders.iter().rfind(|it| it.node() == node && !it.is_closed()).cloned()
+/// Takes a stream that the daemon at a border's other end has opened.
+type AcceptStream = Box<dyn Fn(Socket, SocketAddr) + Send + Sync>;
+
+pub struct Borders {
+    pub rates: Rates,
+    identity: Arc<Identity>,
+    listening: SocketAddr,
+    /// QUIC handshakes share the limit of the TCP ones.
+    handshakes: Arc<PreAuthLimiter>,
+    accept_stream: AcceptStream,
+    is_relay: AtomicBool,
+    /// The newest last.
+    open: Mutex<Vec<Border>>,
+    /// Bound for the first border, so that an ordinary host has no UDP port.
+    quic: OnceLock<Option<quinn::Endpoint>>,
+    parent_dialled: watch::Sender<()>,
+}
+
+impl Borders {
+    pub(super) fn new(
+        identity: Arc<Identity>,
+        listening: SocketAddr,
+        handshakes: Arc<PreAuthLimiter>,
+        accept_stream: AcceptStream,
+    ) -> Self {
+        Self {
+            rates: Rates::default(),
+            identity,
+            listening,
+            handshakes,
+            accept_stream,
+            is_relay: AtomicBool::new(false),
+            open: Mutex::default(),
+            quic: OnceLock::new(),
+            parent_dialled: watch::Sender::new(()),
+        }
     }
 
-    pub fn borders(&self) -> Vec<Border> {
-        self.state().borders.iter().filter(|border| !border.is_closed()).cloned().collect()
+    pub fn set_relay(&self, is_relay: bool) {
+        self.is_relay.store(is_relay, Relaxed);
+    }
+
+    pub fn is_relay(&self) -> bool {
+        self.is_relay.load(Relaxed)
+    }
+
+    /// The newest border with that relay or master.
+    pub fn with(&self, node: Node) -> Option<Border> {
+        self.list().iter().rfind(|it| it.node() == node && !it.is_closed()).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Border> {
+        self.list().iter().filter(|border| !border.is_closed()).cloned().collect()
     }
 
     /// Changes whenever a parent dials in.
-    pub fn watch_borders(&self) -> watch::Receiver<()> {
+    pub fn watch_parents(&self) -> watch::Receiver<()> {
         self.parent_dialled.subscribe()
     }
 
-    /// Dials a border. A child that needs a certificate is first taken to a master.
-    pub async fn dial_border(
+    /// Makes a border of a connection that this end has dialled, and whose preamble has been accepted.
+    pub(super) async fn add_dialled(
         self: &Arc<Self>,
+        socket: Socket,
+        from: SocketAddr,
         address: &str,
         how: BorderDial<'_>,
     ) -> Result<Border, DialError> {
         let failed = |error| DialError::Failed(address.into(), error);
-        let mut socket = Socket::connect(address, how.proxy).await.map_err(failed)?;
-        let from = socket.tcp().map_or(Ok(socket.local), |tcp| tcp.peer_addr()).map_err(failed)?;
-        let answer = socket.preamble(&Preamble::Border { is_parent: how.as_parent }).await;
-        if let Answer::Enrolling = answer.map_err(failed)? {
-            let enrolled = if how.as_parent { self.enrol_over(socket).await } else { Ok(()) };
-            let cause = enrolled.map_or_else(|error| format!(": {error:#}"), |()| String::new());
-            return Err(failed(io::Error::other(format!("it needed a certificate first{cause}"))));
-        }
         let link =
             Link::with_member(&self.identity, address, async { Ok(socket) }, Protocol::Border)
                 .await?;
@@ -87,16 +128,16 @@ impl Router {
         let watched = watched.map(duplicate).transpose().map_err(failed)?;
         let dialled_at =
             BorderAddress { address: address.into(), proxy: how.proxy.map(Into::into) };
-        let border = self.add_border(link, from, BorderEnd::Dialler(dialled_at)).map_err(failed)?;
+        let border = self.add(link, from, BorderEnd::Dialler(dialled_at)).map_err(failed)?;
         if how.quic != QuicUse::Never && how.proxy.is_none() {
-            let router = self.clone();
+            let borders = self.clone();
             let border = border.clone();
             carriers::runtime().map_err(failed)?.spawn(async move {
                 let quic = async {
                     while watched.as_ref().is_some_and(is_near_and_clean) {
                         tokio::time::sleep(LOSS_CHECK_EVERY).await;
                     }
-                    router.keep_quic(&border, from).await
+                    borders.keep_quic(&border, from).await
                 };
                 tokio::select! { () = border.closed() => {}, _ = quic => {} }
             });
@@ -104,7 +145,7 @@ impl Router {
         Ok(border)
     }
 
-    pub(super) fn add_border(
+    pub(super) fn add(
         self: &Arc<Self>,
         link: Link,
         from: SocketAddr,
@@ -114,22 +155,33 @@ impl Router {
         // The border's socket and task go to the runtime that is current.
         let _carriers = carriers::runtime()?.enter();
         self.endpoint();
-        let router = self.clone();
-        let mut state = self.state();
-        state.borders.retain(|border| !border.is_closed());
-        let own = state.borders.iter().rev().filter(|border| border.node() == node);
+        let borders = self.clone();
+        let mut open = self.list();
+        open.retain(|border| !border.is_closed());
+        let own = open.iter().rev().filter(|border| border.node() == node);
         own.skip(MAX_BORDERS_EACH - 1).for_each(Border::close);
-        if state.borders.len() >= if state.is_relay { MAX_BORDERS } else { MAX_EARLY_BORDERS } {
+        if open.len() >= if self.is_relay() { MAX_BORDERS } else { MAX_EARLY_BORDERS } {
             return Err(io::Error::other("too many borders are open"));
         }
-        let accept = move |socket| router.accept(socket, from, node);
+        let accept = move |socket| borders.accept(socket, from, node);
         let (border, carrying) = Border::new(link, node, end, accept)?;
         tokio::spawn(carrying);
-        state.borders.push(border.clone());
+        open.push(border.clone());
         if border.is_to_parent() {
             self.parent_dialled.send_replace(());
         }
         Ok(border)
+    }
+
+    /// Passes on a stream that `node` has opened across its border.
+    pub(super) fn accept(&self, mut socket: Socket, from: SocketAddr, node: Node) {
+        socket.bucket = Some(self.rates.bucket(node));
+        socket.opened_across = Some(node);
+        (self.accept_stream)(socket, from);
+    }
+
+    fn list(&self) -> MutexGuard<'_, Vec<Border>> {
+        self.open.lock().expect("no holder panics")
     }
 
     async fn keep_quic(self: &Arc<Self>, border: &Border, address: SocketAddr) -> Option<()> {
@@ -182,14 +234,14 @@ impl Router {
             let Some(slot) = self.handshakes.enter(incoming.remote_address().ip()) else {
                 continue;
             };
-            let router = self.clone();
+            let borders = self.clone();
             tokio::spawn(async move {
-                let config = quic::configure(&router.identity).ok()?.0.into();
+                let config = quic::configure(&borders.identity).ok()?.0.into();
                 let connection =
                     slot.hold(async { Ok(incoming.accept_with(config)?.await?) }).await.ok()?;
                 drop(slot);
-                let border = router.border(quic::node_of(&connection)?)?;
-                router.carry_quic(&border, connection).await;
+                let border = borders.with(quic::node_of(&connection)?)?;
+                borders.carry_quic(&border, connection).await;
                 Some(())
             });
         }

@@ -1,18 +1,30 @@
 //! The certificates that a router shows, and the ways by which a host's is renewed.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use covey_pki::tls::{Clients, OwnCertificate};
-use covey_pki::{Authority, MASTER};
+use covey_pki::{Authority, Identity, MASTER};
 use tokio::sync::oneshot;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Router, UpstreamRoute};
+use super::UpstreamRoute;
 use crate::preamble::Preamble;
+use crate::socket::Socket;
 use crate::{DialError, Link, Protocol};
 
-impl Router {
+pub struct Certificates {
+    identity: Arc<Identity>,
+    api: Mutex<Option<TlsAcceptor>>,
+    /// Who waits for the parent's next call, to renew over it.
+    renewer: Mutex<Option<oneshot::Sender<Socket>>>,
+}
+
+impl Certificates {
+    pub(super) fn new(identity: Arc<Identity>) -> Self {
+        Self { identity, api: Mutex::default(), renewer: Mutex::default() }
+    }
+
     /// Gives the API a new certificate, for these host names and IPs. A client's certificate is
     /// optional.
     pub fn certify_api(
@@ -29,7 +41,7 @@ impl Router {
             own.add_to(&mut config);
         }
         config.alpn_protocols = protocols.map(Protocol::alpns).concat();
-        self.state().api = Some(Arc::new(config).into());
+        *self.api.lock().expect("no holder panics") = Some(Arc::new(config).into());
         Ok(())
     }
 
@@ -41,17 +53,26 @@ impl Router {
     /// Opens a link for [`Link::renew`] over the next connection from a parent that dials down.
     pub async fn renew_when_dialled(&self) -> Result<Link, DialError> {
         let (renewer, call) = oneshot::channel();
-        self.state().renewer = Some(renewer);
+        *self.renewer.lock().expect("no holder panics") = Some(renewer);
         Link::to_renew(&self.identity, "the master", async {
             call.await.map_err(std::io::Error::other)
         })
         .await
     }
 
+    /// Where to send a parent's call, if a renewal is waiting for one.
+    pub(super) fn take_renewer(&self) -> Option<oneshot::Sender<Socket>> {
+        self.renewer.lock().expect("no holder panics").take().filter(|it| !it.is_closed())
+    }
+
+    pub(super) fn api_acceptor(&self) -> Option<TlsAcceptor> {
+        self.api.lock().expect("no holder panics").clone()
+    }
+
     /// The TLS acceptor for members. Only a master lets a peer in without a certificate, so that it
     /// can get one.
     pub(super) fn member_acceptor(&self) -> Option<TlsAcceptor> {
-        let is_master = self.node == MASTER;
+        let is_master = self.identity.principal().node() == Some(MASTER);
         let clients = if is_master { Clients::Anyone } else { Clients::MembersOnly };
         let alpn_protocols = || {
             let mut protocols = vec![Protocol::Payload, Protocol::Control, Protocol::Border];

@@ -2,33 +2,75 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use covey_base::{TokenBucket, frame, wall_time};
-use covey_pki::MASTER;
+use covey_base::{frame, wall_time};
+use covey_pki::{Identity, Node};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::task::JoinSet;
 
-use super::{Port, Router, UpstreamRoute};
+use super::borders::Borders;
+use super::parallel;
 use crate::preamble::{Answer, Hop, Preamble, ROUTE_TICKET_PURPOSE, RouteTicket};
 use crate::socket::{Socket, with_dial_timeout};
-use crate::{PreAuthSlot, carriers};
+use crate::{Border, PreAuthLimiter, PreAuthSlot, carriers};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// Once one direction of a forwarded connection has ended, the other has this long to end.
 const LINGER: Duration = Duration::from_secs(5);
+const MAX_TUNNELS: usize = 1024;
+/// Anyone may ask to be forwarded up to a master, so such connections have a limit of their own.
+const MAX_UPSTREAM: usize = 512;
 
-impl Router {
+/// The way to the next relay up, or to the master.
+#[derive(Clone)]
+pub enum UpstreamRoute {
+    Address { node: Node, address: String, proxy: Option<String> },
+    Border(Border),
+}
+
+pub struct Forwarder {
+    identity: Arc<Identity>,
+    node: Node,
+    borders: Arc<Borders>,
+    upstream: Mutex<Option<UpstreamRoute>>,
+    tunnel_slots: PreAuthLimiter,
+    upstream_slots: PreAuthLimiter,
+}
+
+impl Forwarder {
+    pub(super) fn new(identity: Arc<Identity>, node: Node, borders: Arc<Borders>) -> Self {
+        Self {
+            identity,
+            node,
+            borders,
+            upstream: Mutex::default(),
+            tunnel_slots: PreAuthLimiter::new(MAX_TUNNELS),
+            upstream_slots: PreAuthLimiter::new(MAX_UPSTREAM),
+        }
+    }
+
+    pub fn upstream(&self) -> Option<UpstreamRoute> {
+        self.upstream.lock().expect("no holder panics").clone()
+    }
+
+    pub fn set_upstream(&self, upstream: Option<UpstreamRoute>) {
+        *self.upstream.lock().expect("no holder panics") = upstream;
+    }
+
     pub(super) async fn forward(
         &self,
         socket: Socket,
         from: SocketAddr,
         preamble: &Preamble,
     ) -> io::Result<()> {
-        let pre_auth =
-            if let Preamble::Tunnel { .. } = preamble { &self.tunnels } else { &self.upstream };
+        let pre_auth = if let Preamble::Tunnel { .. } = preamble {
+            &self.tunnel_slots
+        } else {
+            &self.upstream_slots
+        };
         match pre_auth.enter(from.ip()).inspect(PreAuthSlot::note_spoken) {
             Some(slot) => {
                 let forward =
@@ -78,26 +120,10 @@ impl Router {
         hops.is_ok_and(|hops| matches!(&hops[..], [only] if only.node == self.node))
     }
 
-    /// Takes a host that needs a certificate, and that this end has dialled, to a master.
-    pub(super) async fn enrol_over(self: &Arc<Self>, socket: Socket) -> anyhow::Result<()> {
-        if self.node != MASTER {
-            splice(socket, self.open_next(&Preamble::Enrol).await?).await;
-        } else {
-            let from = socket.tcp().context("it was not dialled")?.peer_addr()?;
-            let slot =
-                self.handshakes.enter(from.ip()).context("too many connections are opening")?;
-            self.clone().receive(socket, from, Port::Members, slot).await;
-        }
-        Ok(())
-    }
-
-    async fn open_next(&self, preamble: &Preamble) -> anyhow::Result<Socket> {
-        let (is_relay, upstream) = {
-            let state = self.state();
-            (state.is_relay, state.upstream.clone())
-        };
+    pub(super) async fn open_next(&self, preamble: &Preamble) -> anyhow::Result<Socket> {
+        let upstream = self.upstream();
         let preamble = match preamble {
-            Preamble::Enrol if !is_relay => bail!("that agent is not a relay"),
+            Preamble::Enrol if !self.borders.is_relay() => bail!("that agent is not a relay"),
             Preamble::Enrol => Preamble::Enrol,
             Preamble::Api { via } => Preamble::Api { via: via.or(Some(self.node)) },
             Preamble::Tunnel { ticket, passed, is_parallel } => {
@@ -131,9 +157,8 @@ impl Router {
         };
         let known = upstream
             .filter(|it| it.node() == *node)
-            .or_else(|| self.border(*node).map(UpstreamRoute::Border));
-        let is_capped =
-            self.state().buckets.get(node).is_some_and(|it| it.rate() != TokenBucket::FREE);
+            .or_else(|| self.borders.with(*node).map(UpstreamRoute::Border));
+        let is_capped = self.borders.rates.is_capped(*node);
         ensure!(known.is_some() || !is_capped, "the border from {} to {name} is closed", here.name);
         let route = known.unwrap_or(UpstreamRoute::Address {
             node: *node,
@@ -142,7 +167,7 @@ impl Router {
         });
         let opened = match &route {
             UpstreamRoute::Border(border) if is_parallel => {
-                self.open_parallel(border, &preamble).await
+                parallel::open(&self.identity, border, &preamble).await
             }
             _ => route.open(&preamble).await,
         };
@@ -151,7 +176,8 @@ impl Router {
             ErrorKind::ConnectionRefused if error.raw_os_error().is_none() => error.into(),
             _ => anyhow!("{} cannot reach {name}: {error}", here.name),
         })?;
-        socket.bucket = matches!(route, UpstreamRoute::Border(_)).then(|| self.bucket(*node));
+        socket.bucket =
+            matches!(route, UpstreamRoute::Border(_)).then(|| self.borders.rates.bucket(*node));
         socket.is_payload = true;
         Ok(socket)
     }
@@ -165,7 +191,7 @@ impl Router {
 }
 
 impl UpstreamRoute {
-    pub fn node(&self) -> covey_pki::Node {
+    pub fn node(&self) -> Node {
         match self {
             Self::Address { node, .. } => *node,
             Self::Border(border) => border.node(),
@@ -203,7 +229,7 @@ mod tests {
     use covey_pki::{Principal, testing};
 
     use super::*;
-    use crate::{Link, Listener};
+    use crate::{Link, Listener, Router};
 
     #[tokio::test]
     async fn it_forwards_only_along_a_masters_route_and_only_to_a_member() {

@@ -2,15 +2,17 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use covey_base::frame;
-use covey_pki::Principal;
+use covey_pki::{Identity, Principal};
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 use tokio::time::{Instant, timeout_at};
 
+use super::Port;
 use super::forward::splice;
-use super::{Port, Router};
 use crate::preamble::{MAX_PREAMBLE_BYTES, Preamble};
 use crate::socket::{Socket, with_dial_timeout};
 use crate::{Link, Protocol};
@@ -35,14 +37,23 @@ pub(crate) struct Handover {
     pub(super) preamble: Option<Preamble>,
 }
 
-impl Router {
-    /// Only the leader keeps borders.
-    pub fn set_leader_route(&self, leader: LeaderRoute) {
-        if leader != LeaderRoute::Own {
-            for border in self.borders().iter() {
-                border.close();
-            }
-        }
+pub(super) struct Handovers {
+    identity: Arc<Identity>,
+    /// Which master leads. On an agent this is always `Own`.
+    leader: watch::Sender<LeaderRoute>,
+}
+
+impl Handovers {
+    pub(super) fn new(identity: Arc<Identity>, leader: LeaderRoute) -> Self {
+        Self { identity, leader: watch::Sender::new(leader) }
+    }
+
+    /// Whether this daemon serves its clients itself, as an agent and the leader do.
+    pub(super) fn serves_itself(&self) -> bool {
+        *self.leader.borrow() == LeaderRoute::Own
+    }
+
+    pub(super) fn set_leader(&self, leader: LeaderRoute) {
         self.leader.send_if_modified(|old| std::mem::replace(old, leader.clone()) != leader);
     }
 
@@ -83,7 +94,7 @@ impl Router {
 
     /// The leader's end of a handover. A master that has only just been elected may need a moment
     /// to learn that it leads.
-    pub(super) async fn accept_handover(&self, mut link: Link) -> io::Result<(Socket, Handover)> {
+    pub(super) async fn accept(&self, mut link: Link) -> io::Result<(Socket, Handover)> {
         if !matches!(link.peer().map(|it| it.principal), Some(Principal::Master(_))) {
             return Err(io::Error::other("only a master may hand a connection over"));
         }

@@ -6,95 +6,93 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::sync::Arc;
 
-use covey_pki::Node;
+use covey_pki::{Identity, Node};
 
-use super::Router;
+use super::borders::Borders;
 use crate::border::BorderAddress;
 use crate::preamble::Preamble;
 use crate::socket::{Socket, with_dial_timeout};
 use crate::{Border, Link, Protocol};
 
-impl Router {
-    /// Opens a tunnel across `border`: on a connection of its own if one can be had, and else as a stream.
-    pub(super) async fn open_parallel(
-        &self,
-        border: &Border,
-        preamble: &Preamble,
-    ) -> io::Result<Socket> {
-        // Where QUIC is the faster, pieces on a TCP connection would hold up those behind them.
-        if border.has_quic() {
-            return border.open(preamble).await;
+/// Opens a tunnel across `border`: on a connection of its own if one can be had, and else as a stream.
+pub(super) async fn open(
+    identity: &Identity,
+    border: &Border,
+    preamble: &Preamble,
+) -> io::Result<Socket> {
+    // Where QUIC is the faster, pieces on a TCP connection would hold up those behind them.
+    if border.has_quic() {
+        return border.open(preamble).await;
+    }
+    let error = match new_connection(identity, border).await {
+        Ok(mut socket) => match socket.preamble(preamble).await {
+            Err(error) if !is_from_later_hop(&error) => error,
+            answer => return answer.map(|_| socket),
+        },
+        Err(error) => error,
+    };
+    tracing::debug!("a parallel tunnel shares its border: {error}");
+    border.open(preamble).await
+}
+
+async fn new_connection(identity: &Identity, border: &Border) -> io::Result<Socket> {
+    let lease = border.lease()?;
+    let link = match border.dialled_at() {
+        Some(address) => dial_beside(identity, border, address, false).await?,
+        None => {
+            let call = border.expect_call();
+            border.open(&Preamble::CallBack).await?;
+            with_dial_timeout(async { call.await.map_err(io::Error::other) }).await?
         }
-        let error = match self.new_connection(border).await {
-            Ok(mut socket) => match socket.preamble(preamble).await {
-                Err(error) if !is_from_later_hop(&error) => error,
-                answer => return answer.map(|_| socket),
-            },
-            Err(error) => error,
-        };
-        tracing::debug!("a parallel tunnel shares its border: {error}");
-        border.open(preamble).await
-    }
+    };
+    link.into_pipe(lease)
+}
 
-    async fn new_connection(&self, border: &Border) -> io::Result<Socket> {
-        let lease = border.lease()?;
-        let link = match border.dialled_at() {
-            Some(address) => self.dial_beside(border, address, false).await?,
-            None => {
-                let call = border.expect_call();
-                border.open(&Preamble::CallBack).await?;
-                with_dial_timeout(async { call.await.map_err(io::Error::other) }).await?
-            }
-        };
-        link.into_pipe(lease)
-    }
+/// Dials a connection for `node`, which has asked for one, and serves it as a stream of their border.
+pub(super) async fn call_back(
+    identity: &Identity,
+    borders: &Borders,
+    node: Node,
+    from: SocketAddr,
+) -> io::Result<()> {
+    let border = borders.with(node).ok_or(ErrorKind::NotConnected)?;
+    let address = border.dialled_at().ok_or(io::Error::other("this end does not dial"))?;
+    let lease = border.lease()?;
+    let link = dial_beside(identity, &border, address, true).await?;
+    borders.accept(link.into_pipe(lease)?, from, node);
+    Ok(())
+}
 
-    /// Dials a connection for `node`, which has asked for one, and serves it as a stream of their border.
-    pub(super) async fn call_back(
-        self: &Arc<Self>,
-        node: Node,
-        from: SocketAddr,
-    ) -> io::Result<()> {
-        let border = self.border(node).ok_or(ErrorKind::NotConnected)?;
-        let address = border.dialled_at().ok_or(io::Error::other("this end does not dial"))?;
-        let lease = border.lease()?;
-        let link = self.dial_beside(&border, address, true).await?;
-        self.accept(link.into_pipe(lease)?, from, node);
-        Ok(())
+/// Takes a connection that a border's other end has dialled beside it.
+pub(super) fn accept(
+    borders: &Borders,
+    link: Link,
+    from: SocketAddr,
+    is_call_back: bool,
+) -> io::Result<()> {
+    let border = link.node().and_then(|node| borders.with(node));
+    let border = border.ok_or(io::Error::other("its dialler has no border here"))?;
+    if is_call_back {
+        border.deliver_call(link);
+    } else {
+        borders.accept(link.into_pipe(border.lease()?)?, from, border.node());
     }
+    Ok(())
+}
 
-    /// Takes a connection that a border's other end has dialled beside it.
-    pub(super) fn accept_parallel(
-        self: &Arc<Self>,
-        link: Link,
-        from: SocketAddr,
-        is_call_back: bool,
-    ) -> io::Result<()> {
-        let border = link.node().and_then(|node| self.border(node));
-        let border = border.ok_or(io::Error::other("its dialler has no border here"))?;
-        if is_call_back {
-            border.deliver_call(link);
-        } else {
-            self.accept(link.into_pipe(border.lease()?)?, from, border.node());
-        }
-        Ok(())
-    }
-
-    async fn dial_beside(
-        &self,
-        border: &Border,
-        BorderAddress { address, proxy }: &BorderAddress,
-        is_call_back: bool,
-    ) -> io::Result<Link> {
-        let preamble = Preamble::Parallel { is_call_back };
-        let socket = Socket::open(address, proxy.as_deref(), &preamble);
-        let link = Link::with_member(&self.identity, address, socket, Protocol::Border).await;
-        let link = link.map_err(io::Error::other)?;
-        link.expect(address, Some(border.node())).map_err(io::Error::other)?;
-        Ok(link)
-    }
+async fn dial_beside(
+    identity: &Identity,
+    border: &Border,
+    BorderAddress { address, proxy }: &BorderAddress,
+    is_call_back: bool,
+) -> io::Result<Link> {
+    let preamble = Preamble::Parallel { is_call_back };
+    let socket = Socket::open(address, proxy.as_deref(), &preamble);
+    let link = Link::with_member(identity, address, socket, Protocol::Border).await;
+    let link = link.map_err(io::Error::other)?;
+    link.expect(address, Some(border.node())).map_err(io::Error::other)?;
+    Ok(link)
 }
 
 /// A refusal or a silence comes from further along the route. Any other error in a preamble shows that the border's
@@ -105,16 +103,17 @@ fn is_from_later_hop(error: &io::Error) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
     use std::sync::atomic::AtomicUsize;
     use std::sync::atomic::Ordering::Relaxed;
 
     use covey_base::{frame, wall_time};
-    use covey_pki::{Identity, Principal, testing};
+    use covey_pki::{Principal, testing};
     use tokio::net::{TcpListener, TcpStream};
 
     use super::*;
     use crate::border::MAX_PARALLEL;
-    use crate::{BorderDial, Hop, Listener, QuicUse, ROUTE_TICKET_PURPOSE, RouteTicket};
+    use crate::{BorderDial, Hop, Listener, QuicUse, ROUTE_TICKET_PURPOSE, RouteTicket, Router};
 
     /// Relay 1 has dialled a border to relay 2, through a firewall that counts connections. Both echo numbers.
     struct Relays {
@@ -142,7 +141,7 @@ mod tests {
             });
             let (firewall, crossings) = firewall(addresses[1].clone(), most_crossings).await;
             let how = BorderDial { as_parent: true, quic: QuicUse::Never, proxy: None, node: None };
-            let mut dialled = routers[1].watch_borders();
+            let mut dialled = routers[1].borders.watch_parents();
             routers[0].dial_border(&firewall, how).await.unwrap();
             dialled.changed().await.unwrap();
             let master = testing::identity(&fleet, Principal::Master(1));
@@ -190,7 +189,7 @@ mod tests {
             links.push(relays.tunnel(from, to).await);
             assert_eq!(relays.crossings.load(Relaxed), 1 + links.len().min(MAX_PARALLEL));
         }
-        relays.routers[1].border(1).unwrap().close();
+        relays.routers[1].borders.with(1).unwrap().close();
         for mut link in links {
             assert!(frame::read::<u32>(&mut link.stream, 9).await.is_err());
         }
@@ -199,7 +198,7 @@ mod tests {
     #[tokio::test]
     async fn a_tunnel_shares_a_border_whose_other_end_has_no_place_for_it() {
         let relays = Relays::start(usize::MAX).await;
-        let border = relays.routers[1].border(1).unwrap();
+        let border = relays.routers[1].borders.with(1).unwrap();
         let _leases = Vec::from_iter(std::iter::from_fn(|| border.lease().ok()));
         relays.tunnel(1, 2).await;
     }

@@ -148,7 +148,7 @@ impl OwnCertificates {
         let masters = [&self.contact].into_iter().chain(&basis.other_masters);
         let names = Vec::from_iter(masters.flat_map(|it| it.names.clone()));
         let operator = lock(&self.operator_certificate).as_ref().map(|it| it.parsed.clone());
-        router.certify_api(&authority, &names, self.lifetime, operator)?;
+        router.certificates.certify_api(&authority, &names, self.lifetime, operator)?;
         *certified = Some(basis);
         Ok(true)
     }

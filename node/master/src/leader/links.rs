@@ -55,6 +55,6 @@ impl ControlLinks {
 
     pub(super) fn configure_borders(&mut self, children: Vec<Child>, rates: Vec<(HostId, u64)>) {
         self.dialer.set(children);
-        self.router.set_rates(rates.into_iter().map(|(relay, rate)| (relay.0, rate)));
+        self.router.borders.rates.set(rates.into_iter().map(|(relay, rate)| (relay.0, rate)));
     }
 }

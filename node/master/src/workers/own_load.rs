@@ -16,13 +16,13 @@ pub(super) async fn run(router: Arc<Router>, leader: Leader) {
     // Unlike an agent, a master can use every core.
     let cores = covey_base::core_count() as u64;
     // What was sent before this lead belongs to no report.
-    router.take_sent_bytes();
+    router.borders.rates.take_sent_bytes();
     let mut since = Instant::now();
     let mut earlier = covey_base::usage();
     loop {
         tokio::time::sleep(REPORT_EVERY).await;
         let usage = covey_base::usage();
-        let sent_bytes = router.take_sent_bytes().into_iter();
+        let sent_bytes = router.borders.rates.take_sent_bytes().into_iter();
         let load = RelayLoad {
             over_ms: since.elapsed().as_millis() as u64,
             busy_ms: usage.process_time.saturating_sub(earlier.process_time).as_millis() as u64
