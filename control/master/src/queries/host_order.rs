@@ -22,6 +22,7 @@ enum Value<'a> {
 }
 
 /// Text whose runs of digits compare as numbers. It allocates nothing, since a million may be sorted for one request.
+/// `natural_key` compares all the letters before any number, which suits names but would misorder versions.
 #[derive(PartialEq)]
 struct Natural<'a>(&'a str);
 

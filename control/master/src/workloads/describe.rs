@@ -13,7 +13,7 @@ use covey_workload::{Cause, InstanceReason, InstanceState, Kind, RevisionId, dif
 
 use super::instances::Instance;
 use super::placer::Placer;
-use super::reconcile::staying_hosts;
+use super::vacancies::staying_hosts;
 use super::workload::{Version, Workload};
 use super::{Fleet, WorkloadView};
 use crate::api::{BatchLogs, LogSource};

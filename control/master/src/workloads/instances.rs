@@ -135,6 +135,13 @@ impl Instance {
         !self.is_active() && self.cause().is_some_and(|it| it.reason == reason)
     }
 
+    /// Whether its host's policy keeps refusing to run it.
+    pub(super) fn is_denied(&self) -> bool {
+        let status = &self.record.status;
+        status.keeps_failing
+            && status.cause.as_ref().is_some_and(|it| it.reason == InstanceReason::PolicyDenied)
+    }
+
     pub(super) fn is_active(&self) -> bool {
         self.record.goal != Goal::Stop
     }

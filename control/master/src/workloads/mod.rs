@@ -16,6 +16,8 @@
 //! | `slot` | Which of one index's instances stays, and when the others stop |
 //! | `update` | When a wave begins, and when an update has succeeded or failed |
 //! | `workload` | Which version should run |
+//! | `vacancies` | Where the new instances of one workload go |
+//! | `wakeup` | When a workload is looked at again |
 //! | `reconcile` | All of those together, for one workload |
 //! | `batch`, `reconcile_batch` | Which of a batch's indices wait for room, and when it has ended |
 //! | `queue` | Which batch gets room next |
@@ -46,6 +48,8 @@ mod slot;
 mod tests;
 mod update;
 mod usage;
+mod vacancies;
+mod wakeup;
 mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -75,7 +79,6 @@ use crate::alerts::Alerts;
 use crate::api::Caller;
 use crate::artifacts::Artifacts;
 use crate::context::{Context, Timer};
-
 use crate::error::ApiError;
 use crate::hosts::{Changed, Hosts};
 use crate::store::{

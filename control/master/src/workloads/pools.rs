@@ -7,6 +7,9 @@ use covey_hosts::{Inventory, Selection};
 use covey_types::HostId;
 use covey_workload::Constraints;
 
+use crate::context::{Context, Timer};
+use crate::hosts::Hosts;
+
 /// The hosts in order, or why the set can no longer be worked out, as when its group has been removed.
 pub(super) type Pool = Result<Arc<Vec<HostId>>, String>;
 
@@ -66,4 +69,13 @@ impl Pools {
 /// A set that cannot be worked out takes no host from a workload.
 pub(super) fn may_have(pool: &Pool, host: HostId) -> bool {
     pool.as_ref().ok().is_none_or(|hosts| hosts.binary_search(&host).is_ok())
+}
+
+/// Also has the workloads looked at again when the drain runs out.
+pub(super) fn is_drained(cx: &mut Context, hosts: &Hosts, host: HostId) -> bool {
+    let drain = hosts.registry.drain_of(host, cx.now.wall);
+    if let Some(until) = drain.and_then(|it| it.until) {
+        cx.wake_within(Timer::DrainEnded, until.ms_since(cx.now.wall) + 1);
+    }
+    drain.is_some()
 }

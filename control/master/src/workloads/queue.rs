@@ -13,7 +13,7 @@ use covey_workload::InstanceStatus;
 use super::batch::{Batch, Phase};
 use super::catalog::Catalog;
 use super::placer::Placer;
-use super::reconcile::MAX_PLACEMENTS;
+use super::vacancies::MAX_PLACEMENTS;
 use super::{Fleet, Workload, WorkloadView};
 use crate::context::Context;
 use crate::store::{InstanceRecord, WorkloadId};

@@ -1,46 +1,26 @@
 //! One pass over a workload's unsettled indices: stops, starts and places instances, and takes its update a step further.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use covey_scheduler::Demand;
 use covey_types::{HostId, MonoTime};
 use covey_wire::Goal;
-use covey_workload::{InstanceId, InstanceReason, InstanceStatus, Kind};
+use covey_workload::{InstanceId, InstanceStatus, Kind};
 
 use super::catalog::Awaited;
-use super::instances::{Instance, Instances, Key};
-use super::placer::Placer;
-use super::pools::{self, Pool};
+use super::instances::{Instance, Key};
+use super::pools::{self, is_drained};
 use super::silence::{Judgement, LEASE_MARGIN_MS, LOOK_AGAIN_MS, describe_mass_silence};
 use super::slot::{self, Objection, Occupant};
 use super::update::{self, Step, Tally};
-use super::workload::{GATHER_MS, Standing, Version, Workload};
+use super::vacancies::{Target, Vacancy, VacancyFiller};
+use super::wakeup::Wakeup;
+use super::workload::{Standing, Version, Workload};
 use super::{Fleet, WorkloadView};
-use crate::context::{Context, RECONNECT_MS, Timer};
+use crate::context::{Context, RECONNECT_MS};
 use crate::defect::Defect;
 use crate::store::{InstanceRecord, VersionOutcome};
 
-/// This bounds a turn of the loop, and a commit.
-pub(super) const MAX_PLACEMENTS: usize = 20_000;
 /// An instance that keeps failing moves at once, then after this time, and after twice as long at each further move.
 const SECOND_MOVE_MS: u64 = 30_000;
 const MAX_MOVE_MS: u64 = 3_600_000;
-
-/// A version that indices may want, with its hosts.
-struct Target {
-    version: Version,
-    pool: Pool,
-}
-
-/// An index that needs a new instance.
-struct Vacancy {
-    index: u32,
-    has_turn: bool,
-    /// The instance whose place on its host the new one could take.
-    outdated: Option<Key>,
-    /// The instance that is to move because it keeps failing.
-    failing: Option<Key>,
-}
 
 pub(super) struct Reconciler<'a> {
     cx: &'a mut Context,
@@ -55,7 +35,7 @@ pub(super) struct Reconciler<'a> {
     down: u32,
     /// How many more hosts a system workload's quota has room for.
     room_in_quota: u32,
-    wake_at: MonoTime,
+    wakeup: Wakeup,
 }
 
 impl<'a> Reconciler<'a> {
@@ -67,6 +47,7 @@ impl<'a> Reconciler<'a> {
         room_in_quota: u32,
     ) -> Self {
         Self {
+            wakeup: Wakeup::new(cx.now.steady),
             cx,
             view,
             fleet,
@@ -77,7 +58,6 @@ impl<'a> Reconciler<'a> {
             take_downs: Vec::new(),
             down: 0,
             room_in_quota,
-            wake_at: MonoTime::NEVER,
         }
     }
 
@@ -91,12 +71,7 @@ impl<'a> Reconciler<'a> {
         unsettled.retain(|&index| !self.reconcile_index(index, &current, stable.as_ref()));
         self.workload.unsettled = unsettled;
         self.take_down(&current);
-        let (in_turn, others) =
-            std::mem::take(&mut self.vacancies).into_iter().partition(|it| it.has_turn);
-        if self.standing.waits_for.is_none() {
-            self.fill(in_turn, &current);
-        }
-        self.fill(others, stable.as_ref().unwrap_or(&current));
+        self.fill_vacancies(&current, stable.as_ref());
         if let Err(error) = &current.pool {
             self.standing.trouble = Some(format!("its hosts cannot be worked out: {error}"));
         }
@@ -111,12 +86,7 @@ impl<'a> Reconciler<'a> {
         if self.workload.standing.waits_for.is_none() || self.workload.record.awaits_others {
             self.advance_update(&current);
         }
-        if self.wake_at != MonoTime::NEVER {
-            self.cx.wake_within(
-                Timer::Workload(self.workload.record.id),
-                self.wake_at.max(self.workload.rests_until).ms_since(self.cx.now.steady),
-            );
-        }
+        self.wakeup.schedule(self.cx, self.workload);
     }
 
     fn target(&mut self, version: Version) -> Target {
@@ -225,7 +195,7 @@ impl<'a> Reconciler<'a> {
         if self.workload.record.is_stopped {
             for it in occupants.iter().filter(|it| !(it.is_exclusive && it.has_lapsed)) {
                 match self.fleet.silence.since(self.cx, hosts, it.host) {
-                    Some(since) if self.has_come(since.plus_ms(RECONNECT_MS)) => {
+                    Some(since) if self.wakeup.has_come(since.plus_ms(RECONNECT_MS)) => {
                         silent_host = Some(it.host)
                     }
                     _ => is_stopping = true,
@@ -250,7 +220,7 @@ impl<'a> Reconciler<'a> {
         let mut instances = self.fleet.instances.at(self.workload.record.id, index);
         self.workload.refusals.contains(&(revision, HostId(index)))
             && !instances
-                .any(|it| it.is_active() && it.record.revision != revision && !is_denied(it))
+                .any(|it| it.is_active() && it.record.revision != revision && !it.is_denied())
     }
 
     fn is_wanted(&mut self, index: u32, target: &Target) -> bool {
@@ -261,7 +231,7 @@ impl<'a> Reconciler<'a> {
             Kind::System => {
                 self.view.hosts.registry.is_enrolled(host)
                     && pools::may_have(&target.pool, host)
-                    && !self.is_drained(host)
+                    && !is_drained(self.cx, self.view.hosts, host)
             }
         }
     }
@@ -279,15 +249,6 @@ impl<'a> Reconciler<'a> {
             || self.fleet.instances.at(self.workload.record.id, index).any(is_new)
     }
 
-    /// Also has the workload looked at again when the drain runs out.
-    fn is_drained(&mut self, host: HostId) -> bool {
-        let drain = self.view.hosts.registry.drain_of(host, self.cx.now.wall);
-        if let Some(until) = drain.and_then(|it| it.until) {
-            self.cx.wake_within(Timer::DrainEnded, until.ms_since(self.cx.now.wall) + 1);
-        }
-        drain.is_some()
-    }
-
     /// Brings an instance's record up to date with its host's silence. `None` if that has removed it.
     fn observe(&mut self, key: Key, has_turn: bool, target: &Target) -> Option<Occupant> {
         let (hosts, spec) = (self.view.hosts, &target.version.record.spec);
@@ -298,19 +259,20 @@ impl<'a> Reconciler<'a> {
         let silent_since = self.fleet.silence.since(self.cx, hosts, host);
         if let Some(since) = silent_since {
             let lapses_at = since.plus_ms(lease_ms.unwrap_or(spec.lost_after_ms) + LEASE_MARGIN_MS);
-            has_lapsed = self.has_come(lapses_at) || self.cx.defect.is(Defect::IgnoresLeases);
+            has_lapsed =
+                self.wakeup.has_come(lapses_at) || self.cx.defect.is(Defect::IgnoresLeases);
             if is_lost && has_lapsed && goal == Goal::Stop {
                 self.fleet.instances.remove(self.cx, key);
                 return None;
             }
             // An agent's restart takes nothing out of the endpoints.
-            if self.has_come(since.plus_ms(spec.lost_after_ms.min(RECONNECT_MS))) {
+            if self.wakeup.has_come(since.plus_ms(spec.lost_after_ms.min(RECONNECT_MS))) {
                 self.fleet.instances.update(self.cx, hosts, key, |it| it.status.is_healthy = false);
             }
             if goal != Goal::Stop
                 && !is_lost
                 && spec.kind != Kind::System
-                && self.has_come(since.plus_ms(spec.lost_after_ms))
+                && self.wakeup.has_come(since.plus_ms(spec.lost_after_ms))
             {
                 is_lost = self.judge(host, since);
             }
@@ -323,11 +285,11 @@ impl<'a> Reconciler<'a> {
         let is_misplaced = is_lost
             || has_lost_its_room
             || !pools::may_have(&target.pool, host)
-            || self.is_drained(host);
+            || is_drained(self.cx, self.view.hosts, host);
         let instance = self.fleet.instances.get(key)?;
         let InstanceStatus { is_prepared, keeps_failing, .. } = instance.record.status;
         let is_listed = instance.listed_at.is_some();
-        if is_denied(instance) {
+        if instance.is_denied() {
             self.workload.refusals.insert((revision, host));
         }
         let move_after_ms = if moves == 0 {
@@ -345,7 +307,9 @@ impl<'a> Reconciler<'a> {
         } else {
             let may_move = keeps_failing && !is_listed && spec.kind == Kind::Service;
             (may_move
-                && self.has_come(self.cx.now.to_steady(key.id.created().plus_ms(move_after_ms))))
+                && self
+                    .wakeup
+                    .has_come(self.cx.now.to_steady(key.id.created().plus_ms(move_after_ms))))
             .then_some(Objection::Failing)
         };
         let healthy_for_ms = if self.cx.defect.is(Defect::SkipsHealthGate) {
@@ -354,7 +318,7 @@ impl<'a> Reconciler<'a> {
             Some(spec.update.healthy_for_ms)
         };
         let is_proven = healthy_for_ms.is_none_or(|ms| {
-            is_listed && healthy_since.is_some_and(|since| self.has_come(since.plus_ms(ms)))
+            is_listed && healthy_since.is_some_and(|since| self.wakeup.has_come(since.plus_ms(ms)))
         });
         Some(Occupant {
             id: key.id,
@@ -380,17 +344,9 @@ impl<'a> Reconciler<'a> {
                 .get_or_insert_with(|| describe_mass_silence(self.view.hosts.name(host)));
         }
         if judgement != Judgement::Lost {
-            self.has_come(self.cx.now.steady.plus_ms(LOOK_AGAIN_MS));
+            self.wakeup.after_ms(LOOK_AGAIN_MS);
         }
         judgement == Judgement::Lost
-    }
-
-    /// If the time is yet to come, the workload is looked at again then.
-    fn has_come(&mut self, time: MonoTime) -> bool {
-        if self.cx.now.steady < time {
-            self.wake_at = self.wake_at.min(time);
-        }
-        self.cx.now.steady >= time
     }
 
     fn note_trouble(&mut self, index: u32, has_turn: bool, current: &Target) {
@@ -440,152 +396,30 @@ impl<'a> Reconciler<'a> {
         take_downs.into_iter().take(room).for_each(|key| self.set_goal(key, Goal::Stop));
     }
 
-    /// Finds hosts for these indices.
-    fn fill(&mut self, mut vacancies: Vec<Vacancy>, target: &Target) {
-        if vacancies.is_empty() {
-            return;
-        }
-        let (hosts, spec) = (self.view.hosts, &target.version.record.spec);
-        let pool = target.pool.as_deref().map_or(&[][..], Vec::as_slice);
-        let is_unseen =
-            |&host: &HostId| hosts.network.offline_since(self.cx, host) == Some(self.cx.lead_began);
-        if spec.kind != Kind::System
-            && hosts.may_be_reconnecting(self.cx)
-            && pool.iter().any(is_unseen)
-        {
-            self.standing.waits_for = Some("hosts to find the new leader".into());
-            self.has_come(self.cx.lead_began.plus_ms(RECONNECT_MS));
-            return;
-        }
-        if vacancies.len() > MAX_PLACEMENTS {
-            self.workload.unsettled.extend(vacancies.drain(MAX_PLACEMENTS..).map(|it| it.index));
-            self.tally.busy += 1;
-            self.wake_at = self.cx.now.steady;
-        }
-        let placer = Placer::new(self.view, self.cx.now, &target.version, pool, self.workload);
-        if spec.kind == Kind::System {
-            return vacancies
-                .into_iter()
-                .for_each(|vacancy| self.fill_own_host(&placer, &vacancy, target));
-        }
-        pool.iter().for_each(|&host| self.fleet.instances.consider(hosts, host));
-        // An exclusive instance stops first wherever its replacement goes, and may have files on its host. A reservation has instances inside it.
-        let stays_on_its_host = spec.instance.lease_ms.is_some() || spec.kind == Kind::Reservation;
-        vacancies.retain(|vacancy| {
-            !stays_on_its_host || !self.replace_in_place(&placer, vacancy, target)
-        });
-        let (moves, others): (Vec<_>, Vec<_>) =
-            vacancies.into_iter().partition(|it| it.failing.is_some());
-        for batch in [others, moves].into_iter().filter(|it| !it.is_empty()) {
-            let seed = self.cx.random();
-            let instances = &self.fleet.instances;
-            let avoid = BTreeSet::from_iter(
-                batch.iter().filter_map(|it| Some(instances.get(it.failing?)?.record.host)),
-            );
-            let siblings = staying_hosts(
-                instances,
-                self.workload,
-                &BTreeSet::from_iter(batch.iter().map(|it| it.index)),
-            );
-            let mut chosen =
-                placer.choose(instances, batch.len(), &siblings, &avoid, seed).into_iter();
-            for vacancy in batch {
-                match chosen.next() {
-                    Some(host) => self.place(&vacancy, host, Goal::Run, target),
-                    None if self.replace_in_place(&placer, &vacancy, target) => {}
-                    None => self.note_pending(&vacancy),
-                }
-            }
-        }
-        if self.standing.pending > 0 {
-            pool.iter().for_each(|&host| _ = self.is_drained(host));
-        }
-    }
-
-    fn fill_own_host(&mut self, placer: &Placer, vacancy: &Vacancy, target: &Target) {
-        let host = HostId(vacancy.index);
-        self.fleet.instances.consider(self.view.hosts, host);
-        if vacancy.outdated.is_some() {
-            if !self.replace_in_place(placer, vacancy, target) {
-                self.note_pending(vacancy);
-            }
-        } else if placer.fits(&self.fleet.instances, host, &Demand::default()) {
-            let Some(room) = self.room_in_quota.checked_sub(1) else {
-                self.standing.pending += 1;
-                self.standing.trouble = Some(format!(
-                    "its quota has no room for an instance on {}",
-                    self.view.hosts.name(host)
-                ));
-                return;
-            };
-            self.room_in_quota = room;
-            self.place(vacancy, host, Goal::Run, target);
-            // It has not been counted, and no update may end before it has.
-            self.tally.busy += 1;
-            self.workload.unsettled.insert(vacancy.index);
-        }
-    }
-
-    /// Returns whether the new instance fits where the outdated one is.
-    fn replace_in_place(&mut self, placer: &Placer, vacancy: &Vacancy, target: &Target) -> bool {
-        let old = vacancy
-            .outdated
-            .filter(|_| vacancy.failing.is_none())
-            .and_then(|key| self.fleet.instances.get(key));
-        let host = old
-            .filter(|old| {
-                placer.fits(
-                    &self.fleet.instances,
-                    old.record.host,
-                    &target.version.shape.inherits_from(&old.shape),
-                )
-            })
-            .map(|old| old.record.host);
-        host.inspect(|&host| self.place(vacancy, host, Goal::Prepare, target)).is_some()
-    }
-
-    fn place(&mut self, vacancy: &Vacancy, host: HostId, goal: Goal, target: &Target) {
-        let (workload, Version { record: version, shape }) =
-            (self.workload.record.id, &target.version);
-        let is_alone = shape.spec.lease_ms.is_some() || version.spec.kind == Kind::System;
-        let must_wait = self
-            .fleet
-            .instances
-            .at(workload, vacancy.index)
-            .any(|old| !old.has_ended() && (is_alone || old.shape.spec.lease_ms.is_some()));
-        let failing = vacancy.failing.and_then(|key| self.fleet.instances.get(key));
-        let record = InstanceRecord {
-            id: self.cx.next_job_id(),
-            workload,
-            index: vacancy.index,
-            host,
-            revision: version.revision,
-            goal: if must_wait { Goal::Prepare } else { goal },
-            moves: failing.map_or(0, |old| old.record.moves + u32::from(!is_denied(old))),
-            earlier_restarts: failing.map_or(0, |old| {
-                old.record.earlier_restarts.saturating_add(old.record.status.restarts)
-            }),
-            earlier_preemptions: 0,
-            preemption: None,
-            is_condemned: false,
-            status: InstanceStatus::default(),
+    /// An index whose turn has not come gets the stable version.
+    fn fill_vacancies(&mut self, current: &Target, stable: Option<&Target>) {
+        let (in_turn, others) =
+            std::mem::take(&mut self.vacancies).into_iter().partition(|it| it.has_turn);
+        let is_waiting = self.standing.waits_for.is_some();
+        let mut filler = VacancyFiller {
+            cx: self.cx,
+            view: self.view,
+            instances: &mut self.fleet.instances,
+            workload: self.workload,
+            standing: &mut self.standing,
+            tally: &mut self.tally,
+            wakeup: &mut self.wakeup,
+            room_in_quota: self.room_in_quota,
         };
-        self.fleet.instances.add(self.cx, self.view.hosts, record, shape.clone());
-        self.has_come(self.cx.now.steady.plus_ms(GATHER_MS));
-    }
-
-    fn note_pending(&mut self, vacancy: &Vacancy) {
-        self.standing.pending += 1;
-        self.tally.is_hopeless |= vacancy.has_turn && vacancy.failing.is_some();
-        let name = &self.workload.record.name;
-        self.standing.trouble.get_or_insert_with(|| {
-            format!("{name}/{} fits no host; see `covey workload why {name}`", vacancy.index)
-        });
+        if !is_waiting {
+            filler.fill(in_turn, current);
+        }
+        filler.fill(others, stable.unwrap_or(current));
     }
 
     fn set_goal(&mut self, key: Key, goal: Goal) {
         if self.fleet.instances.update(self.cx, self.view.hosts, key, |it| it.goal = goal) {
-            self.has_come(self.cx.now.steady.plus_ms(1));
+            self.wakeup.after_ms(1);
         }
     }
 
@@ -619,7 +453,7 @@ impl<'a> Reconciler<'a> {
             self.cx.now,
         ) {
             Step::Wait(until) => {
-                return self.wake_at = self.wake_at.min(until.unwrap_or(MonoTime::NEVER));
+                return self.wakeup.at(until.unwrap_or(MonoTime::NEVER));
             }
             Step::BeginPause => update.wave_ended_at = Some(self.cx.now.wall),
             Step::OpenWave => update::open_wave(
@@ -645,24 +479,6 @@ impl<'a> Reconciler<'a> {
         if workload.record.update.as_ref().is_none_or(|it| it.is_rollback) {
             self.fleet.unsettle_all(self.view, workload);
         }
-        self.wake_at = self.cx.now.steady;
+        self.wakeup.after_ms(0);
     }
-}
-
-/// The host of each instance that counts for the spread: the newest of each index, but for those that are to be replaced.
-pub(super) fn staying_hosts(
-    instances: &Instances,
-    workload: &Workload,
-    leaving: &BTreeSet<u32>,
-) -> Vec<HostId> {
-    let staying = instances
-        .of(workload.record.id)
-        .filter(|it| it.is_active() && !leaving.contains(&it.record.index));
-    BTreeMap::from_iter(staying.map(|it| (it.record.index, it.record.host))).into_values().collect()
-}
-
-fn is_denied(instance: &Instance) -> bool {
-    let status = &instance.record.status;
-    status.keeps_failing
-        && status.cause.as_ref().is_some_and(|it| it.reason == InstanceReason::PolicyDenied)
 }

@@ -9,9 +9,10 @@ use super::batch::{Phase, Setbacks};
 use super::catalog::Awaited;
 use super::instances::{Instance, Key};
 use super::silence::{Judgement, LEASE_MARGIN_MS, LOOK_AGAIN_MS, describe_mass_silence};
+use super::wakeup::Wakeup;
 use super::workload::{Standing, Workload};
 use super::{Fleet, WorkloadView};
-use crate::context::{Context, RECONNECT_MS, Timer};
+use crate::context::{Context, RECONNECT_MS};
 use crate::defect::Defect;
 use crate::store::{InstanceRecord, VersionOutcome};
 
@@ -26,7 +27,7 @@ pub(super) struct BatchReconciler<'a> {
     workload: &'a mut Workload,
     revision: RevisionId,
     standing: Standing,
-    wake_at: MonoTime,
+    wakeup: Wakeup,
     /// Whether the index that is being looked at must be looked at again.
     is_unsettled: bool,
 }
@@ -41,7 +42,7 @@ impl<'a> BatchReconciler<'a> {
         Self {
             revision: workload.current().record.revision,
             standing: Standing::default(),
-            wake_at: MonoTime::NEVER,
+            wakeup: Wakeup::new(cx.now.steady),
             is_unsettled: false,
             cx,
             view,
@@ -61,13 +62,7 @@ impl<'a> BatchReconciler<'a> {
         self.workload.unsettled = unsettled;
         self.conclude(awaited.as_ref());
         self.workload.standing = self.standing;
-        if self.wake_at != MonoTime::NEVER {
-            let wake_at = self.wake_at.max(self.workload.rests_until);
-            self.cx.wake_within(
-                Timer::Workload(self.workload.record.id),
-                wake_at.ms_since(self.cx.now.steady),
-            );
-        }
+        self.wakeup.schedule(self.cx, self.workload);
     }
 
     fn reconcile_index(&mut self, index: u32) {
@@ -198,10 +193,9 @@ impl<'a> BatchReconciler<'a> {
 
     /// If the time is yet to come, the index is looked at again then.
     fn has_come(&mut self, time: MonoTime) -> bool {
-        if self.cx.now.steady < time {
-            (self.wake_at, self.is_unsettled) = (self.wake_at.min(time), true);
-        }
-        self.cx.now.steady >= time
+        let has_come = self.wakeup.has_come(time);
+        self.is_unsettled |= !has_come;
+        has_come
     }
 
     fn conclude(&mut self, awaited: Option<&Awaited>) {
