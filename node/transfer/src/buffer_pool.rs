@@ -19,6 +19,11 @@ impl BufferPool {
         let bytes = self.0.lock().expect("no holder panics").pop().unwrap_or_default();
         PooledBuffer { pool: self.clone(), bytes }
     }
+
+    /// Frees the buffers that are not lent.
+    pub(crate) fn clear(&self) {
+        self.0.lock().expect("no holder panics").clear();
+    }
 }
 
 impl Deref for PooledBuffer {

@@ -153,6 +153,14 @@ impl PieceCache {
         }
     }
 
+    /// Frees the cached pieces. They are read from the store if they are asked for again.
+    pub(crate) fn clear(&self) {
+        let kept = &mut *self.kept.lock().expect("no holder panics");
+        kept.room_bytes += kept.pieces.drain().map(|(_, piece)| piece.size()).sum::<isize>();
+        kept.order.clear();
+        self.buffers.clear();
+    }
+
     pub(crate) fn note_plain(&self, piece: PieceIndex) {
         self.stays_plain[piece as usize % self.stays_plain.len()].store(piece, Ordering::Relaxed);
     }
@@ -282,11 +290,47 @@ fn gather(buffer: &mut Vec<u8>, ranges: &[(u32, u32)]) -> Option<()> {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    struct Stored;
+
+    impl PieceSource for Stored {
+        fn length(&self, _: PieceIndex) -> usize {
+            4
+        }
+
+        fn segments(&self, _: PieceIndex) -> Vec<Segment> {
+            Vec::new()
+        }
+
+        fn read(&self, _: PieceIndex, bytes: &mut [u8]) -> anyhow::Result<()> {
+            bytes.copy_from_slice(b"disk");
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn a_cleared_cache_serves_from_its_store_and_has_all_its_room_again() {
+        let piece = Cached::Plain(Bytes::from_static(b"kept"));
+        let cache = PieceCache::new(Arc::new(Stored), &PayloadDescriptor::stream(), piece.size());
+        let serve = || {
+            let mut buffer = Vec::new();
+            let served = cache.serve(0, &Form::Plain, &mut buffer, &mut Compressor::default());
+            served.ok().unwrap().on_the_wire(0, &buffer).1.to_vec()
+        };
+        for _ in 0..2 {
+            cache.keep(0, piece.clone());
+            assert_eq!(serve(), b"kept");
+            cache.clear();
+            assert_eq!(serve(), b"disk");
+        }
+    }
+
     #[test]
     fn only_ranges_that_are_in_order_and_inside_the_piece_are_served() {
         let gathered = |ranges: &[_]| {
             let mut buffer = b"abcdef".to_vec();
-            super::gather(&mut buffer, ranges).map(|()| buffer)
+            gather(&mut buffer, ranges).map(|()| buffer)
         };
         assert_eq!(gathered(&[(1, 2), (5, 1)]).unwrap(), b"bcf");
         for bad in [&[(5, 2)][..], &[(0, 6), (0, 6)], &[(u32::MAX, 2)]] {

@@ -33,7 +33,7 @@ export function job(visit) {
 
   /** @param {AbortSignal} turn */
   const head = async (turn) => {
-    const pending = await readApprovals(turn);
+    const pending = known.job?.summary ? [] : await readApprovals(turn);
     const own = pending.find((it) => it.id === id);
     // An approver may see another user's request while it waits, and never the job. A change has no job at all.
     if (own && !(owns(me, own.user) && "kind" in own.request)) known.reviewed = own;

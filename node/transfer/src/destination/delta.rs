@@ -9,12 +9,14 @@ use std::sync::{Arc, RwLock};
 
 use covey_chunking::{Anchors, Chunker, EntryId, PieceIndex, Recipe, Segment};
 
-use super::old_file::{INDEX_BLOCK_BYTES, OldFile};
+use super::old_file::OldFile;
 use super::plan::Plan;
 use super::state::{BASIS, EXISTS};
 
 /// A smaller piece is fetched whole: its recipe would cost a round trip to save a packet or two.
 const MIN_RECIPE_BYTES: u64 = 8 << 10;
+/// The older version of a small file is searched for moved chunks only up to this size.
+const MAX_INDEXED_FOR_PACK_BYTES: u64 = 4 << 20;
 /// After this many recipes in a row have found nothing, only one piece in `PROBE_EVERY` gets one.
 const MAX_FRUITLESS: u32 = 32;
 const PROBE_EVERY: u32 = 8;
@@ -59,7 +61,7 @@ impl Delta {
             let anchors = self.anchors.read().expect("no holder panics").get(&entry).cloned();
             let mut found = rebuild(anchors.as_deref(), &mut old);
             let is_whole = found.iter().map(Range::len).sum::<usize>() == segment.length;
-            if !is_large && !is_whole && old.size_bytes <= INDEX_BLOCK_BYTES {
+            if !is_large && !is_whole && old.size_bytes <= MAX_INDEXED_FOR_PACK_BYTES {
                 found = rebuild(Some(&index(plan, entry, &file, &|| false)), &mut old);
             }
             if is_large {

@@ -8,7 +8,8 @@ use covey_chunking::{Anchors, Chunker};
 use crate::os;
 
 const BUFFER_BYTES: u64 = 256 << 10;
-pub(super) const INDEX_BLOCK_BYTES: u64 = 4 << 20;
+/// Sixteen of the largest chunks, so little is read twice at the ends of blocks.
+const INDEX_BLOCK_BYTES: u64 = 1 << 20;
 
 /// Turns many small reads, mostly in order, into a few large ones.
 pub(super) struct OldFile<'a> {

@@ -447,6 +447,10 @@ pub(crate) async fn upload_to_peers(
     loop {
         downloaders.flush();
         let is_idle = ends_when_idle && downloaders.is_empty();
+        // A host may wait for late peers of many artifacts at once.
+        if is_idle {
+            downloaders.clear_cache();
+        }
         tokio::select! {
             input = inputs.recv() => match input {
                 Some(ReceiverInput::Downloader { host, link }) => downloaders.accept(host, *link),

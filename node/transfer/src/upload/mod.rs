@@ -110,6 +110,12 @@ impl<S: Serve> Downloaders<S> {
     }
 
     /// The first link on which a host downloads its own copy.
+    pub(crate) fn clear_cache(&self) {
+        if let Some(cache) = &self.context.cache {
+            cache.clear();
+        }
+    }
+
     fn link_to(&self, host: HostId) -> Option<LinkId> {
         self.links.iter().find(|(_, it)| it.who == DownloaderId::host(host)).map(|(&id, _)| id)
     }
