@@ -14,6 +14,7 @@ from peers import Ssh, timed
 
 STREAM_BYTES = 1_000_000_000
 LOUD_BYTES = 10_000_000_000
+STALL_SECONDS = 10
 
 
 def short(runs: int) -> list[Figure]:
@@ -117,10 +118,12 @@ def loud(runs: int) -> list[Figure]:
         lab.stack.callback(stop, stalled)
         time.sleep(2)
         beside_stalled = other_job()
-        while fleet.status("running_jobs"):
-            time.sleep(1)
+        # The task fills its spool, and then waits for the client.
+        time.sleep(STALL_SECONDS)
         client_mb = max(client_mb, memory_mb(stalled.pid, "VmHWM"))
         supervisor_mb = max(memory_mb(pid, "VmHWM") for pid in fleet.supervisors())
+        if int(subprocess.check_output(["wc", "-c"], stdin=stalled.stdout)) != LOUD_BYTES:
+            raise RuntimeError("some of the output is missing after the stall")
         return [
             Figure("another job alone, s", alone),
             Figure("beside the loud one, s", beside_loud),
